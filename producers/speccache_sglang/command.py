@@ -39,7 +39,7 @@ def benchmark(
     timeout: Annotated[float, _flag("SECONDS", "For one answer.", min=0.001)] = 600,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure a running SGLang server: tokens a second, latency, and its draft's acceptance.
+    """Measure a running SGLang server's speed, and its draft's acceptance.
 
     Of two servers, the one without a draft is the baseline. They are measured one after the other.
     """
