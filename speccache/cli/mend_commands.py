@@ -27,9 +27,9 @@ _SHOWN_LOST = 20
 def repair(
     context: typer.Context,
     cache: Annotated[str, typer.Argument(metavar="CACHE", help="The cache's folder.")],
-    copies: Annotated[
+    backups: Annotated[
         list[str] | None,
-        flag("CACHE", "Take sound files from this copy, or merged cache. Repeatable.", "--from"),
+        flag("CACHE", "Take sound files from this copy, or merged cache. Repeatable.", "--backup"),
     ] = None,
     accept_new_digest: Annotated[
         bool, typer.Option("--accept-new-digest", help="Go on where the new values differ.")
@@ -78,13 +78,13 @@ def repair(
                 parse_option("engine_options", o) for o in engine_options
             )
         if salvage_into is not None:
-            if given or copies or accept_new_digest or reopen or dry_run:
+            if given or backups or accept_new_digest or reopen or dry_run:
                 raise UsageError("--salvage only copies, and takes no other flag but --json.")
             _salvage(cache, salvage_into, terminal)
             return
         done = repairing.repair(
             cache,
-            copies=copies or (),
+            backups=backups or (),
             accept_new_digest=accept_new_digest,
             reopen=reopen,
             dry_run=dry_run,

@@ -11,9 +11,9 @@ from speccache.mending.survey import Survey, describe
 from speccache.storage import Store
 
 
-def borrow_manifest(store: Store, copies: Iterable[Outline]) -> None:
+def borrow_manifest(store: Store, backups: Iterable[Outline]) -> None:
     """Where nothing in the cache knows its digest, take the manifest of a copy that fits it."""
-    whole = [copy.manifest for copy in copies if copy.manifest is not None]
+    whole = [backup.manifest for backup in backups if backup.manifest is not None]
     own = None
     with contextlib.suppress(DamagedFileError):
         own = Outline.read(store) if whole else None

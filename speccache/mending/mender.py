@@ -81,23 +81,23 @@ class Mender:
             self._store.overwrite(f"{REPAIR}/{path}", documents[path])
             self.accept(path, Replacement(self._store, f"{REPAIR}/{path}", "rebuilt"))
 
-    def take_from(self, copy: Outline, *, any_values: bool) -> None:
+    def take_from(self, backup: Outline, *, any_values: bool) -> None:
         """Use what is sound in a backup, or in a cache that was merged into this one or from it."""
-        shards = {(slot.plan, slot.number): slot.path for slot in copy.slots.values()}
-        plans = {self._outline.plan_path(plan): copy.plan_path(plan) for plan in copy.plans}
+        shards = {(slot.plan, slot.number): slot.path for slot in backup.slots.values()}
+        plans = {self._outline.plan_path(plan): backup.plan_path(plan) for plan in backup.plans}
         for path in list(self.wanted):
             slot = self._outline.slots.get(path)
             there = shards.get((slot.plan, slot.number)) if slot else plans.get(path, path)
-            offer = Replacement(copy.store, there or path, f"copied from {copy.store.name}")
+            offer = Replacement(backup.store, there or path, f"copied from {backup.store.name}")
             if slot:
-                is_sound = there and not self._survey.shard_fault(copy.store, there, slot)
+                is_sound = there and not self._survey.shard_fault(backup.store, there, slot)
                 if is_sound and (any_values or self.is_original(path, offer)):
                     self.accept(path, offer)
             elif self._is_exact(path, offer) or (
                 self._outline.files.get(path, False) is None
-                and copy.plans.keys() & self._outline.plans.keys()
-                and copy.files.get(offer.path) is not None
-                and not copy.file_fault(offer.path)
+                and backup.plans.keys() & self._outline.plans.keys()
+                and backup.files.get(offer.path) is not None
+                and not backup.file_fault(offer.path)
             ):
                 self.accept(path, offer)
 

@@ -119,5 +119,5 @@ def read_outline(store: Store) -> Outline:
     except DamagedFileError as error:
         raise DamagedCacheError(
             f"{store.name} has no sound manifest, and its {error.file} {error.cause}, so nothing "
-            f"says what it should hold. Give a copy with --from. Or: {folder.HOW_TO_FINISH}"
+            f"says what it should hold. Give a copy with --backup. Or: {folder.HOW_TO_FINISH}"
         ) from None

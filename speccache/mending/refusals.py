@@ -32,7 +32,7 @@ def require_original(outline: Outline, mender: Mender, new: Manifest) -> None:
             f"The repair of {outline.store.name} stopped, since it would change the cache:\n"
             + "\n".join([*lines, *_environment_changes(outline)])
             + "\nRun it on the hardware and versions of the capture, or give a copy with "
-            "--from. Or give --accept-new-digest: what was captured is kept, and used then."
+            "--backup. Or give --accept-new-digest: what was captured is kept, and used then."
         )
 
 
@@ -54,12 +54,12 @@ def _environment_changes(outline: Outline) -> list[str]:
 
 def unobtainable(outline: Outline, lacking: list[str]) -> DamagedCacheError:
     if len(outline.plans) > 1:
-        remedy = "Give a copy, or a sound cache that they were merged from, with --from."
+        remedy = "Give a copy, or a sound cache that they were merged from, with --backup."
     else:
         source = next(iter(outline.plans.values())).origin.get("converted_from")
         writer = f"`speccache convert {shlex.quote(source)}` command" if source else "program"
         remedy = (
-            f"Give a copy with --from. Or give --reopen, and then run the {writer} that wrote "
+            f"Give a copy with --backup. Or give --reopen, and then run the {writer} that wrote "
             "the cache again: it redoes only those files."
         )
     return DamagedCacheError(

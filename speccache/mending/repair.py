@@ -65,19 +65,19 @@ class Repair:
 def repair(
     path: Location,
     *,
-    copies: Iterable[Location] = (),
+    backups: Iterable[Location] = (),
     accept_new_digest: bool = False,
     reopen: bool = False,
     dry_run: bool = False,
     reporter: Reporter | None = None,
     **overrides: Any,
 ) -> Repair:
-    """Run `speccache repair` from Python. `copies` is its --from; the others are its flags."""
+    """Run `speccache repair` from Python. The keywords are its flags, with underscores."""
     if unknown := sorted(overrides.keys() - set(OVERRIDES)):
         raise UsageError(f"repair takes no {unknown[0]}. It takes: {', '.join(OVERRIDES)}.")
     store = open_store(path)
     folder.require_cache(store)
-    copies = [copies] if isinstance(copies, str | os.PathLike) else copies
+    backups = [backups] if isinstance(backups, str | os.PathLike) else backups
     given = {name: value for name, value in overrides.items() if value is not None}
     if not given.get("stall_timeout", 1) > 0:
         raise UsageError("--stall-timeout must be positive.")
@@ -88,7 +88,7 @@ def repair(
         if not job.rank.leads:
             return job.follow()
         return job.lead(
-            [read_outline(open_store(copy)) for copy in copies], accept_new_digest, reopen
+            [read_outline(open_store(backup)) for backup in backups], accept_new_digest, reopen
         )
 
 
@@ -135,12 +135,12 @@ class _RepairJob:
             self._capture(Order.model_validate(news["order"]))
         return Repair(**news["result"])
 
-    def lead(self, copies: list[Outline], accept_new_digest: bool, reopen: bool) -> Repair:
+    def lead(self, backups: list[Outline], accept_new_digest: bool, reopen: bool) -> Repair:
         store = self._store
         if self.rank.world_size > 1:
             self._log.start()
         with self._log.busy():
-            borrow_manifest(store, copies)
+            borrow_manifest(store, backups)
             survey = Survey(self._outline_or_reopen())
             self._result.damage = survey.find_damage(self._reporter)
             if not self._result.damage:
@@ -148,11 +148,11 @@ class _RepairJob:
             else:
                 self._log.start()
                 store.remove_abandoned()
-                offered = (c.plans.keys() & survey.outline.plans for c in copies if c.manifest)
+                offered = (b.plans.keys() & survey.outline.plans for b in backups if b.manifest)
                 if _never_complete(survey.outline) and not any(offered):
                     self._finish_capture(survey.outline)
                 else:
-                    self._mend(survey, copies, accept_new_digest, reopen)
+                    self._mend(survey, backups, accept_new_digest, reopen)
             if self._result.digest and store.exists(REPAIR):
                 self._keep_history(survey.outline)
         self._meeting.tell({"result": dataclasses.asdict(self._result)})
@@ -170,7 +170,7 @@ class _RepairJob:
                     self._attic.keep(path)
             raise IncompleteCacheError(str(error)) from None
 
-    def _mend(self, survey: Survey, copies: list[Outline], accept: bool, reopen: bool) -> None:
+    def _mend(self, survey: Survey, backups: list[Outline], accept: bool, reopen: bool) -> None:
         result, outline = self._result, survey.outline
         self._warn_of_links()
         mender = Mender(survey, result.damage, self._attic)
@@ -178,11 +178,11 @@ class _RepairJob:
         self._log.note(repairs=sorted(result.damage), original_digest=result.original_digest)
         mender.remember_digest()
         mender.rebuild_documents()
-        for any_values, copy in itertools.product(sorted({False, accept}), copies):
-            mender.take_from(copy, any_values=any_values)
-        if copies and mender.wanted:
+        for any_values, backup in itertools.product(sorted({False, accept}), backups):
+            mender.take_from(backup, any_values=any_values)
+        if backups and mender.wanted:
             self._reporter.warn(
-                f"--from gave no sound {folder.name_some(mender.wanted)}"
+                f"--backup gave no sound {folder.name_some(mender.wanted)}"
                 + " with the original values" * (not accept)
                 + "."
             )
@@ -199,7 +199,7 @@ class _RepairJob:
         if mender.wanted:
             raise DamagedCacheError(
                 f"Capturing again gave no sound {folder.name_some(mender.wanted)}. Check the "
-                f"disk, or give a copy with --from. {HOW_TO_SALVAGE}"
+                f"disk, or give a copy with --backup. {HOW_TO_SALVAGE}"
             )
         with mender.new_manifest() as new:
             if new is not None:
@@ -214,7 +214,7 @@ class _RepairJob:
         if len(outline.plans) > 1:
             raise UsageError(
                 "No one command wrote a merged cache's shards. Repair the cache that they came "
-                "from, and give it with --from."
+                "from, and give it with --backup."
             )
         mender.withdraw_manifest()
         for path in self._result.damage.keys() - mender.mended.keys():
@@ -278,7 +278,7 @@ class _RepairJob:
         if shared := [path for path in self._result.damage if self._store.count_names(path) > 1]:
             self._reporter.warn(
                 f"Hard links to {folder.name_some(shared)} lie elsewhere, as after a merge, and "
-                "stay damaged. Repair those caches too: --from takes the files from this one."
+                "stay damaged. Repair those caches too: --backup takes the files from this one."
             )
 
     def _keep_history(self, outline: Outline) -> None:

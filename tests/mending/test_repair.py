@@ -229,11 +229,11 @@ def test_a_copy_that_is_damaged_elsewhere_spares_model_and_data(cache, tmp_path)
     names = [SHARDS[0], "plan.json", *TARGET]
     for name in names:
         (cache / name).unlink()
-    run("repair", cache, "--from", backup)
+    run("repair", cache, "--backup", backup)
     assert files_of(cache) == original
     assert not any((cache / name).samefile(backup / name) for name in names)
     (cache / SHARDS[2]).unlink()
-    run("repair", cache, "--from", backup, code=2)
+    run("repair", cache, "--backup", backup, code=2)
     assert not (cache / SHARDS[2]).exists()
 
 
@@ -329,7 +329,7 @@ def test_a_copy_knows_what_a_cache_without_its_manifest_held(cache, engine, tmp_
     engine.asked.clear()
     for name in ("manifest.json", lost, SHARDS[1], "target/config.json"):
         (cache / name).unlink()
-    done = speccache.repair(cache, copies=[other_run, backup])
+    done = speccache.repair(cache, backups=[other_run, backup])
     assert (engine.asked, files_of(cache)) == ([], original)
     assert done.original_digest == speccache.inspect(backup)["digest"]
 
@@ -356,7 +356,7 @@ def test_a_reopened_cache_keeps_no_damage_that_a_copy_did_not_mend(tmp_path):
     original = files_of(tmp_path / "cache")
     for name, sample in (("cache", 0), ("cache", 3), ("other", 3)):
         damage_state(tmp_path / name, sample)
-    speccache.repair(tmp_path / "cache", copies=[tmp_path / "other"], reopen=True)
+    speccache.repair(tmp_path / "cache", backups=[tmp_path / "other"], reopen=True)
     write("cache", 1)
     assert files_of(tmp_path / "cache") == original
 
