@@ -26,6 +26,7 @@ from speccache.format.hashing import canonical_json, checksum, field_meaning
 from speccache.reading.head import Head
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
+from speccache.reading.sharing import Share
 from speccache.reading.tensors import as_array, to_tensor
 from speccache.reporting import Reporter
 from speccache.writing.recipe import Recipe
@@ -145,7 +146,11 @@ class ForeignReader(Reader):
         return sample
 
     def read_into(
-        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, NDArray[Any]]
+        self,
+        index: int,
+        outputs: Mapping[str, Output],
+        targets: Mapping[str, NDArray[Any]],
+        share: Share,
     ) -> None:
         count = len(targets["input_ids"])
         with self.explaining(index):

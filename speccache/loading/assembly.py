@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -21,10 +20,8 @@ from speccache.loading.order import Numbers
 from speccache.loading.skipping import DamagedSamplesError, Skipper
 from speccache.reading.collate import attention_mask, padding_value
 from speccache.reading.packing import packed_filler, packed_layout, padded_lengths
+from speccache.reading.sharing import Readers, Share
 from speccache.reading.tensors import as_array
-
-#: `map`, or a thread pool's.
-Map = Callable[..., Iterable[None]]
 
 
 @dataclass(frozen=True)
@@ -45,35 +42,27 @@ class Assembler:
         self, steps: Iterable[tuple[Numbers, int]], *, ahead: int, threads: int
     ) -> Generator[tuple[dict[str, torch.Tensor], int], None, None]:
         """Yield each step's batch with its place. A fault is raised at the step that has it."""
-        readers = ThreadPoolExecutor(threads, "speccache-reader")
-        assemblers = ThreadPoolExecutor(ahead, "speccache-assembler")
-
-        def start(samples: Numbers) -> Future[Delivery]:
-            if len(samples) == 1:
-                return readers.submit(self._deliver, samples, map)
-            return assemblers.submit(self._deliver, samples, readers.map)
-
-        try:
-            started = ((start(samples), place) for samples, place in steps)
+        with Readers(threads) as readers:
+            started = (
+                (readers.submit(partial(self._deliver, samples, readers.share)), place)
+                for samples, place in steps
+            )
             pending = deque(itertools.islice(started, ahead))
             while pending:
-                future, place = pending.popleft()
-                delivery = future.result()
+                task, place = pending.popleft()
+                delivery = task.result()
                 pending.extend(itertools.islice(started, 1))
                 yield delivery.receive(), place
-        finally:
-            readers.shutdown(cancel_futures=True)
-            assemblers.shutdown(cancel_futures=True)
 
-    def _deliver(self, samples: Numbers, run: Map) -> Delivery:
+    def _deliver(self, samples: Numbers, share: Share) -> Delivery:
         if self.skipper is not None:
-            return self.skipper.assemble(samples, partial(self._assemble, run=run))
+            return self.skipper.assemble(samples, partial(self._assemble, share=share))
         try:
-            return self._assemble(samples, run)
+            return self._assemble(samples, share)
         except DamagedSamplesError as damage:
             raise next(iter(damage.errors.values())) from None
 
-    def _assemble(self, samples: Numbers, run: Map) -> Delivery:
+    def _assemble(self, samples: Numbers, share: Share) -> Delivery:
         lengths = self.lengths[samples].tolist()
         if self.packed:
             spans = padded_lengths(self.lengths[samples], self.cp_size).tolist()
@@ -83,46 +72,62 @@ class Assembler:
             spans = [max(*lengths, self.min_width)] * len(samples)
             shape, added = (len(samples), spans[0]), {"attention_mask": attention_mask(lengths)}
         batch, tokens, coded = {}, {}, {}
-        on_device = self.destination.decodes and self.arrange is None
         for name, like in self.caches.empty_sample.items():
-            if on_device and name in self.caches.coded_keys:
+            if name in self._keys_as_codes:
                 size = (math.prod(like.shape[1:-1]), math.prod(shape), like.shape[-1])
                 coded[name] = Codes(name, size, like.dtype, self.destination.empty)
             else:
                 batch[name], tokens[name] = self._empty(name, shape, like)
+        self._fill(samples.tolist(), lengths, spans, tokens, coded, share)
+        whole = self.arrange(batch, lengths) if self.arrange else batch | added
+        if not coded:
+            return self.destination.send(whole)
+        parts = {key: part for codes in coded.values() for key, part in codes.tensors().items()}
+        return self.destination.send(whole | parts, partial(self._decode, coded, shape, added))
+
+    def _fill(
+        self,
+        samples: list[int],
+        lengths: list[int],
+        spans: list[int],
+        tokens: dict[str, NDArray[Any]],
+        coded: dict[str, Codes],
+        share: Share,
+    ) -> None:
+        """Read each sample into the start of its span of tokens, and pad the rest."""
         damaged: dict[int, DamagedCacheError] = {}
 
         def fill(sample: int, start: int, length: int, span: int) -> None:
-            stop = start + length
+            places = {name: rows[start : start + length] for name, rows in (tokens | coded).items()}
             try:
-                self.caches.read_into(
-                    sample, {n: t[start:stop] for n, t in (tokens | coded).items()}
-                )
+                self.caches.read_into(sample, places, share)
             except DamagedCacheError as error:
                 damaged[sample] = error
             if span > length:
                 for name, rows in tokens.items():
-                    gap, filler = rows[stop : start + span], self._fillers[name]
+                    gap, filler = rows[start + length : start + span], self._fillers[name]
                     if filler.any():
                         gap[...] = filler
                     else:
                         gap.view(np.uint8).fill(0)
 
-        list(run(fill, samples.tolist(), itertools.accumulate(spans, initial=0), lengths, spans))
+        starts = itertools.accumulate(spans[:-1], initial=0)
+        share([partial(fill, *job) for job in zip(samples, starts, lengths, spans, strict=True)])
         if damaged:
-            raise DamagedSamplesError({n: damaged[n] for n in samples.tolist() if n in damaged})
-        whole = self.arrange(batch, lengths) if self.arrange else batch | added
-        if not coded:
-            return self.destination.send(whole)
-        parts = {key: part for codes in coded.values() for key, part in codes.tensors().items()}
+            raise DamagedSamplesError({n: damaged[n] for n in samples if n in damaged})
 
-        def decode(arrived: Batch) -> Batch:
-            for name, codes in coded.items():
-                row = self.caches.empty_sample[name].shape[1:]
-                arrived[name] = codes.decode(arrived).movedim(0, 1).reshape(*shape, *row)
-            return {name: arrived[name] for name in (*self.caches.empty_sample, *added)}
+    def _decode(
+        self, coded: dict[str, Codes], shape: tuple[int, int], added: Batch, arrived: Batch
+    ) -> Batch:
+        for name, codes in coded.items():
+            row = self.caches.empty_sample[name].shape[1:]
+            arrived[name] = codes.decode(arrived).movedim(0, 1).reshape(*shape, *row)
+        return {name: arrived[name] for name in (*self.caches.empty_sample, *added)}
 
-        return self.destination.send(whole | parts, decode)
+    @cached_property
+    def _keys_as_codes(self) -> set[str]:
+        """Those that the device decodes."""
+        return self.caches.coded_keys if self.destination.decodes and not self.arrange else set()
 
     def _empty(
         self, name: str, shape: tuple[int, int], like: torch.Tensor

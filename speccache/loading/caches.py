@@ -16,6 +16,7 @@ from speccache.format.identity import differences
 from speccache.reading.dataset import Dataset
 from speccache.reading.folder import name_some
 from speccache.reading.identity import joint_identity, joint_origin
+from speccache.reading.sharing import Share
 
 
 class Caches:
@@ -37,9 +38,11 @@ class Caches:
     def sources(self) -> list[str]:
         return [source for dataset in self._datasets for source in dataset.sources]
 
-    def read_into(self, sample: int, targets: Mapping[str, NDArray[Any] | CodeRows]) -> None:
+    def read_into(
+        self, sample: int, targets: Mapping[str, NDArray[Any] | CodeRows], share: Share
+    ) -> None:
         number = bisect.bisect_right(self._starts, sample) - 1
-        self._datasets[number]._read_into(sample - self._starts[number], targets)
+        self._datasets[number]._read_into(sample - self._starts[number], targets, share)
 
 
 def _require_plain(dataset: object) -> None:

@@ -60,15 +60,14 @@ def read_columns(
 ) -> None:
     """Fill `out`, [tokens, columns, ...], from token `start` on. Its dtype may be wider."""
     stop = start + len(out)
-    in_place = out[:, 0].flags.c_contiguous and out.dtype == columns[0].carrier
+    in_place = out.dtype == columns[0].carrier and out[:, 0].flags.c_contiguous
     for first, tokens, blocks in record.spans():
-        low, high = max(start, first), min(stop, first + tokens)
-        if low >= high:
+        if first >= stop or first + tokens <= start:
             continue
+        low, high = max(start, first), min(stop, first + tokens)
         target = out[low - start : high - start].swapaxes(0, 1)
         if in_place and high - low == tokens:
-            for slot, column in enumerate(columns):
-                _read_chunk(file, [column], first, blocks, target[slot : slot + 1])
+            _read_chunk(file, columns, first, blocks, target)
         else:
             layers = _scratch(columns, tokens)
             _read_chunk(file, columns, first, blocks, layers)
@@ -130,18 +129,18 @@ def _read_chunk(
     if columns[0].ragged:
         _read_ragged(file, columns[0], first, blocks, layers[0])
         return
-    data = layers.data.cast("B")
-    wanted = [blocks[column.part] for column in columns]
-    start, size, _ = wanted[0]
+    start, size, _ = blocks[columns[0].part]
     # Every call hands the GIL over, so neighbours are read in one.
-    together = all(block[0] == start + n * size for n, block in enumerate(wanted))
+    together = layers.flags.c_contiguous
+    for slot in range(1, len(columns)):
+        together = together and blocks[columns[slot].part][0] == start + slot * size
     if together:
-        file.read_into(data, start)
-    for n, block in enumerate(wanted):
-        part = data[n * size : (n + 1) * size]
+        file.read_into(layers.data.cast("B"), start)
+    for slot, column in enumerate(columns):
+        block, data = blocks[column.part], layers[slot].data.cast("B")
         if not together:
-            file.read_into(part, block[0])
-        coded.verify(file, columns[n], first, block, part)
+            file.read_into(data, block[0])
+        coded.verify(file, column, first, block, data)
 
 
 def _read_ragged(

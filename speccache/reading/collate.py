@@ -37,4 +37,7 @@ def padding_value(name: str) -> float:
 
 
 def attention_mask(lengths: Sequence[int]) -> torch.Tensor:
-    return torch.from_numpy(np.arange(max(lengths)) < np.array(lengths)[:, None])
+    width = max(lengths)
+    # From bytes: a numpy comparison would hand the GIL over, in the Loader's threads.
+    rows = bytearray().join((b"\1" * length).ljust(width, b"\0") for length in lengths)
+    return torch.from_numpy(np.ndarray((len(lengths), width), np.bool_, rows))

@@ -21,6 +21,7 @@ from speccache.reading.head import Head
 from speccache.reading.opening import open_reader
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output, select
+from speccache.reading.sharing import Share
 from speccache.reading.tensors import to_tensor
 
 
@@ -204,13 +205,15 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         ready = (name for name, o in self._outputs.items() if o.slot_to_normalize is None)
         return set(ready).intersection(HIDDEN_FIELDS) if self._reader.has_codes else set()
 
-    def _read_into(self, index: int, places: Mapping[str, NDArray[Any] | CodeRows]) -> None:
+    def _read_into(
+        self, index: int, places: Mapping[str, NDArray[Any] | CodeRows], share: Share
+    ) -> None:
         """Fill arrays for some of the keys with as many of a sample's tokens as they hold."""
         if coded := {name: rows for name, rows in places.items() if isinstance(rows, CodeRows)}:
             self._reader.read_codes(index, {name: self._outputs[name] for name in coded}, coded)
         targets = {name: rows for name, rows in places.items() if not isinstance(rows, CodeRows)}
         outputs = {name: self._outputs[name] for name in targets}
-        self._reader.read_into(index, outputs, targets)
+        self._reader.read_into(index, outputs, targets, share)
         for name, output in outputs.items():
             if output.slot_to_normalize is not None:
                 self._normalize(output, to_tensor(output.field, targets[name]))

@@ -14,6 +14,7 @@ from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
 from speccache.reading.head import Head
 from speccache.reading.selection import Output
+from speccache.reading.sharing import Share
 
 
 class Reader(ABC):
@@ -55,7 +56,11 @@ class Reader(ABC):
 
     @abstractmethod
     def read_into(
-        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, NDArray[Any]]
+        self,
+        index: int,
+        outputs: Mapping[str, Output],
+        targets: Mapping[str, NDArray[Any]],
+        share: Share,
     ) -> None: ...
 
     @abstractmethod

@@ -1,7 +1,10 @@
 """A cache of ours as tensors."""
 
+import itertools
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from speccache.codecs.device import CodeRows
 from speccache.errors import DamagedCacheError
 from speccache.foreign.declared import OURS
 from speccache.format import paths
+from speccache.format.description import SampleRecord
 from speccache.format.documents import Manifest
 from speccache.format.fields import Column
 from speccache.reading.attachments import parse_config
@@ -20,8 +24,11 @@ from speccache.reading.cache import Cache, OpenSample
 from speccache.reading.head import Head, read_head
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
+from speccache.reading.sharing import Share
 from speccache.reading.tensors import to_tensor
 from speccache.storage import RangeCache
+
+_MAX_PARTS = 16
 
 
 class StoredReader(Reader):
@@ -72,13 +79,23 @@ class StoredReader(Reader):
             }
 
     def read_into(
-        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, NDArray[Any]]
+        self,
+        index: int,
+        outputs: Mapping[str, Output],
+        targets: Mapping[str, NDArray[Any]],
+        share: Share,
     ) -> None:
         with self.cache.open_sample(index) as sample:
-            sample = sample.expect(_columns(outputs), 0, len(targets["input_ids"]))
-            for name, output in outputs.items():
-                target = targets[name]
-                sample.read_into(output.columns, target if output.field.layers else target[:, None])
+            length = len(targets["input_ids"])
+            sample = sample.expect(_columns(outputs), 0, length)
+
+            def fill(start: int, stop: int) -> None:
+                for name, output in outputs.items():
+                    rows = targets[name][start:stop]
+                    rows = rows if output.field.layers else rows[:, None]
+                    sample.read_into(output.columns, rows, start)
+
+            share([partial(fill, *part) for part in _parts(sample.record, length)])
 
     @property
     def has_codes(self) -> bool:
@@ -123,6 +140,12 @@ def _reopen(path: str, ranges: RangeCache | None, mmap: bool, digest: str) -> St
 
 def _columns(outputs: Mapping[str, Output]) -> list[Column]:
     return [column for output in outputs.values() for column in output.columns]
+
+
+def _parts(record: SampleRecord, length: int) -> Iterator[tuple[int, int]]:
+    """Cut a sample's first tokens into a few runs of whole chunks."""
+    starts = [first for first, _, _ in record.spans() if first < length]
+    return itertools.pairwise([*starts[:: math.ceil(len(starts) / _MAX_PARTS)], length])
 
 
 def _read_output(
