@@ -245,7 +245,8 @@ class _Validator:
         faults: list[Problem] = []
         with self._noting(entry.path, faults), self._store.open(entry.path) as file:
             file.require_size(entry.bytes)
-            return list(checker.check_sample(file, read_record(file, index.place(sample)), sample))
+            *_, place = index.locate(sample)
+            return list(checker.check_sample(file, read_record(file, place), sample))
         return [Problem(entry.path, "cannot be read", sample, index.cell("id", sample))]
 
     def _run_all(

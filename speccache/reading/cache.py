@@ -30,7 +30,8 @@ class OpenSample:
     def expect(self, columns: Sequence[Column], start: int, stop: int) -> "OpenSample":
         """Ask the storage for all these values at once, and return the sample to read them from."""
         wanted = blocks.blocks_of(self.record, columns, start, stop)
-        return OpenSample(self.file.expect(wanted), self.record)
+        file = self.file.expect(wanted)
+        return self if file is self.file else OpenSample(file, self.record)
 
     def read(
         self, columns: Sequence[Column], start: int = 0, stop: int | None = None
@@ -83,20 +84,22 @@ class Cache:
 
     @contextlib.contextmanager
     def open_sample(self, sample: int) -> Iterator[OpenSample]:
-        shard = self.manifest.shards[self.index.cell("shard", sample)]
-        with (
-            self.explaining(sample),
-            folder.as_damage(shard.path),
-            self.store.open(shard.path, shard.bytes) as file,
-        ):
-            file.require_size(shard.bytes)
-            record = read_record(file, self.index.place(sample))
-            blocks.check_record(file, record, self.columns.values())
-            if record.length != self.index.cell("length", sample):
-                raise DamagedFileError(paths.INDEX, "gives another length than the shard")
-            if record.codec != shard.codec.name:
-                raise DamagedFileError(file.name, "the sample's record names another codec")
-            yield OpenSample(file, record)
+        number, length, place = self.index.locate(sample)
+        shard = self.manifest.shards[number]
+        try:
+            with self.store.open(shard.path, shard.bytes) as file:
+                file.require_size(shard.bytes)
+                record = read_record(file, place)
+                blocks.check_record(file, record, self.columns.values())
+                if record.length != length:
+                    raise DamagedFileError(paths.INDEX, "gives another length than the shard")
+                if record.codec != shard.codec.name:
+                    raise DamagedFileError(file.name, "the sample's record names another codec")
+                yield OpenSample(file, record)
+        except (DamagedFileError, OSError):
+            # Entered only now, since every read passes here.
+            with self.explaining(sample), folder.as_damage(shard.path):
+                raise
 
     def attachment(self, path: str) -> bytes | None:
         """Return a checked file that not every cache has, such as the target's config."""

@@ -1,5 +1,6 @@
 """The index: a row per sample, so that opening a cache touches no shard."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,13 @@ from speccache.storage import MemoryFile, Store
 _FRAMING_BYTES = 1 << 20
 # Two texts at four bytes a character, and the numbers and framing of a batch of one row.
 _MAX_ROW_BYTES = 8 * MAX_TEXT_LENGTH + 1024
+_LOCATION = {
+    "shard": "u4",
+    "length": "u4",
+    "record_offset": "u8",
+    "record_size": "u4",
+    "record_checksum": "V8",
+}
 
 
 class Index:
@@ -53,25 +61,34 @@ class Index:
     def cell(self, column: str, sample: int) -> Any:
         return self._columns[column][sample].as_py()
 
-    def place(self, sample: int) -> RecordPlace:
-        return RecordPlace(
-            self.cell("record_offset", sample),
-            self.cell("record_size", sample),
-            self.cell("record_checksum", sample).hex(),
-        )
+    def locate(self, sample: int) -> tuple[int, int, RecordPlace]:
+        """Return a sample's shard, its length and its record's place."""
+        shard, length, offset, size, checksum = self._locations.item(sample)
+        return shard, length, RecordPlace(offset, size, checksum.hex())
+
+    @cached_property
+    def _locations(self) -> NDArray[np.void]:
+        # Every read asks, and one row of these is quicker than five Arrow scalars.
+        rows = np.empty(len(self), list(_LOCATION.items()))
+        for name, dtype in _LOCATION.items():
+            rows[name] = self._array(name, np.dtype(dtype))
+        return rows
 
     def numbers(self, column: str) -> NDArray[np.int64]:
         """Return an integer column, read-only."""
-        # Not to_numpy, which imports pandas wherever that is installed.
         dtype = np.dtype(f"u{self.table[column].type.byte_width}")
+        values = self._array(column, dtype).astype(np.int64)
+        values.flags.writeable = False
+        return values
+
+    def _array(self, column: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+        # Not to_numpy, which imports pandas wherever that is installed.
         parts = [
             np.frombuffer(chunk.buffers()[1], dtype, len(chunk), chunk.offset * dtype.itemsize)
             for chunk in self.table[column].chunks
             if len(chunk)
         ]
-        values = np.concatenate([np.empty(0, dtype), *parts]).astype(np.int64)
-        values.flags.writeable = False
-        return values
+        return np.concatenate([np.empty(0, dtype), *parts])
 
 
 def parse_index(data: bytes) -> pa.Table:

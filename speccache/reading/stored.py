@@ -95,7 +95,10 @@ class StoredReader(Reader):
                     rows = rows if output.field.layers else rows[:, None]
                     sample.read_into(output.columns, rows, start)
 
-            share([partial(fill, *part) for part in _parts(sample.record, length)])
+            if length <= sample.record.chunks[0]:
+                fill(0, length)
+            else:
+                share([partial(fill, *part) for part in _parts(sample.record, length)])
 
     @property
     def has_codes(self) -> bool:
