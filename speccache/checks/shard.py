@@ -65,6 +65,9 @@ class ShardChecker:
         except DamagedFileError as error:
             yield problem(error.cause)
             return
+        topk = [column.part for column in self.columns.values() if column.ragged]
+        if any(len({blocks[part][1:] for part in topk}) > 1 for blocks in record.blocks):
+            yield problem("its top-k ids fill other slots than its log-probabilities")
         sample, hashes = OpenSample(file, record), self._hashes_of_sound_floats(file, record)
         sample = sample.expect(
             [c for c in self.columns.values() if c.name not in hashes], 0, record.length
