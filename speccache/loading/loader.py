@@ -53,7 +53,7 @@ class Loader:
         rank, world_size: The data-parallel ones. By default those of the job.
         device: Where the batches arrive. The copy to a GPU runs beside the training step.
         pin_memory: Read into pinned memory. By default, if `device` is a GPU.
-        threads: Samples being read at once. By default one a core, from 2 to 4.
+        threads: How many read at once. By default one a core, from 2 to 4.
         prefetch: Batches held ready. By default one more than `threads`.
     """
 

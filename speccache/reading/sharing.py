@@ -72,6 +72,8 @@ class Readers:
         task = Task(job)
         self._tasks.append(task)
         self._calls.put(True)
+        if self._closed:
+            task.run(cancel=True)
         return task
 
     def share(self, jobs: Sequence[Callable[[], None]]) -> None:
@@ -93,6 +95,8 @@ class Readers:
 
     def close(self) -> None:
         """Drop the jobs that have not begun, and wait for the others."""
+        if self._closed:
+            return
         atexit.unregister(self.close)
         self._closed = True
         for _ in self._threads:
