@@ -1,6 +1,6 @@
 """Capture against padded batches and a bare loop, on two ranks, and as the data grows.
 
-    python benchmarks/capture.py --data FILE [--limit 200] [--only speed|ranks|memory]
+    python benchmarks/capture.py --data FILE [--limit 200] [--only loop padded ranks memory]
 
 Every process has one thread. Start-up is left out, and writing is included.
 """
@@ -19,10 +19,13 @@ from measuring import measure_capture
 import speccache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARTS = ["loop", "padded", "ranks", "memory"]
 
 
-def baselines(model: str, cache: Path) -> Iterator[tuple[str, tuple[float, float]]]:
-    """Yield the seconds and CPU seconds of forwards that write nothing, on the cache's tokens."""
+def baselines(
+    model: str, cache: Path, only: list[str]
+) -> Iterator[tuple[str, float, tuple[float, float]]]:
+    """Yield the target, seconds and CPU seconds of forwards that write nothing."""
     torch.set_num_threads(1)
     samples = [sample["input_ids"] for sample in speccache.Dataset(cache, fields=[])]
     decoder = transformers.AutoModel.from_pretrained(model).eval()
@@ -46,8 +49,10 @@ def baselines(model: str, cache: Path) -> Iterator[tuple[str, tuple[float, float
         return time.perf_counter() - wall, time.process_time() - cpu
 
     timed(lambda: decoder(input_ids=samples[0][None], **options))
-    yield "a bare one-sample loop", timed(one_at_a_time)
-    yield "padded batches of 16", timed(padded)
+    if "loop" in only:
+        yield "a bare one-sample loop", 1.2, timed(one_at_a_time)
+    if "padded" in only:
+        yield "padded batches of 16", 3, timed(padded)
 
 
 def memory(scratch: Path) -> None:
@@ -83,7 +88,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--data", default="examples/conversations.jsonl")
     parser.add_argument("--limit", type=int, default=200)
-    parser.add_argument("--only", choices=["speed", "ranks", "memory"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
     job = {
         "model": arguments.model,
@@ -93,26 +98,27 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if arguments.only in (None, "memory"):
+        if "memory" in arguments.only:
             memory(scratch)
-        if arguments.only == "memory":
+        if arguments.only == ["memory"]:
             return
         ours = measure_capture(out=scratch / "one", **job)
         tokens = ours["tokens"]
         print(f"capture: {tokens / ours['seconds']:.0f} tokens/s on {tokens:,} tokens")
-        if arguments.only in (None, "ranks"):
+        if "ranks" in arguments.only:
             two = measure_capture(2, out=scratch / "two", **job)
             print(
                 f"two ranks: {tokens / two['seconds']:.0f} tokens/s, "
-                f"{ours['seconds'] / two['seconds']:.2f}x one"
+                f"{ours['seconds'] / two['seconds']:.2f}x one; the target is 1.8x"
             )
-        if arguments.only in (None, "speed"):
-            for baseline, (wall, cpu) in baselines(arguments.model, scratch / "one"):
-                print(
-                    f"{baseline}: {tokens / wall:.0f} tokens/s; capture is "
-                    f"{wall / ours['seconds']:.2f}x "
-                    f"({cpu / ours['cpu_seconds']:.2f}x by CPU time)"
-                )
+        for baseline, target, (wall, cpu) in baselines(
+            arguments.model, scratch / "one", arguments.only
+        ):
+            print(
+                f"{baseline}: {tokens / wall:.0f} tokens/s, {tokens / cpu:.1f} by CPU time; "
+                f"capture is {wall / ours['seconds']:.2f}x, {cpu / ours['cpu_seconds']:.2f}x by "
+                f"CPU time; the target is {target}x"
+            )
 
 
 if __name__ == "__main__":
