@@ -22,6 +22,7 @@ from typing import Any
 import torch
 
 import speccache
+from speccache.plugin import load_config
 from speccache_draft.eagle3 import Eagle3
 from speccache_draft.evaluation import evaluate
 from speccache_draft.external import External
@@ -93,7 +94,7 @@ class Study:
         )
 
     def train(self, name: str, algorithm: str, cache: Path, **more: Any) -> dict[str, Any]:
-        values = speccache.load_config(CONFIGS / f"smollm2-{algorithm}.yaml", TrainSettings) | more
+        values = load_config(CONFIGS / f"smollm2-{algorithm}.yaml", TrainSettings) | more
         steps = values["max_steps"] and self.scaled(values["max_steps"])
         values |= {"max_steps": steps, "decay_steps": steps or None, "save_every": 10**9}
 

@@ -41,7 +41,7 @@ def peak_bytes() -> int:
 if __name__ == "__main__":
     stopwatch = Stopwatch()
     manifest = speccache.Capture(
-        speccache.CaptureSettings.parse(json.loads(sys.argv[1])), stopwatch
+        speccache.CaptureSettings.parse(json.loads(sys.argv[1])), reporter=stopwatch
     ).run()
     wall, cpu = stopwatch.started or (0, 0)
     seconds = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 import speccache
+from speccache.plugin import HeadInfo, TargetInfo
 from speccache_objectives import DenseLoss
 
 # The gradient of TVD jumps where p = q, so rounding alone can flip a few of its entries.
@@ -45,7 +46,7 @@ def write_cache(folder: Path, tokens: int, vocabulary: int, width: int) -> None:
     recipe = speccache.Recipe(
         [speccache.Field(name="last_hidden", dtype="float32", shape=(width,))],
         identity={},
-        target=speccache.TargetInfo(
+        target=TargetInfo(
             model_type="random", num_layers=1, hidden_size=width, vocab_size=vocabulary
         ),
         head_bytes=weight.nbytes,
@@ -55,7 +56,7 @@ def write_cache(folder: Path, tokens: int, vocabulary: int, width: int) -> None:
         for number, ids in enumerate(torch.randint(vocabulary, (LONGER, tokens)).numpy())
     ]
     with speccache.Writer(folder, prompts, recipe) as writer:
-        writer.write_head(speccache.Head(speccache.HeadInfo(num_logits=vocabulary), weight, weight))
+        writer.write_head(speccache.Head(HeadInfo(num_logits=vocabulary), weight, weight))
         for batch in writer.batches():
             for prompt in batch:
                 writer.write(prompt, {"last_hidden": torch.randn(tokens, width)})

@@ -19,7 +19,8 @@ from typing import Any
 
 import psutil
 
-from speccache import CaptureSettings, Prompt, PromptSource, Reporter, TargetInfo
+from speccache import CaptureSettings, Prompt, Reporter
+from speccache.plugin import PromptSource, TargetInfo
 from speccache_prompts import make_source
 
 TARGET = TargetInfo(model_type="any", num_layers=1, hidden_size=1, vocab_size=1 << 20)

@@ -95,7 +95,7 @@ def main() -> None:
         def capture(out: str, transport: str, stopwatch: Stopwatch) -> speccache.Capture:
             options = {"cpu": True, "concurrency": CONCURRENCY, "transport": transport}
             settings = {**job, "out": Path(name, out), "engine_options": options}
-            return speccache.Capture(speccache.CaptureSettings.parse(settings), stopwatch)
+            return speccache.Capture(speccache.CaptureSettings.parse(settings), reporter=stopwatch)
 
         command = capture("unused", "auto", Stopwatch()).server_command
         with serving(command, arguments.environment, Path(name, "log")) as server:

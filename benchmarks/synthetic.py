@@ -9,11 +9,12 @@ import pyarrow as pa
 import torch
 
 import speccache
-from speccache import CaptureSettings, Field, Prompt, Reporter, TargetInfo
+from speccache import CaptureSettings, Field, Prompt, Reporter
 from speccache.format import paths
 from speccache.format.arrow import INDEX_SCHEMA
 from speccache.format.documents import Totals, seal
 from speccache.format.hashing import Digest
+from speccache.plugin import TargetInfo
 from speccache.reading.cache import Cache
 from speccache.storage import open_store
 from speccache_prompts import make_source
@@ -41,7 +42,12 @@ def write_cache(folder: Path, lengths: list[int], width: int = WIDTH) -> Path:
         Field(name="last_hidden", dtype="bfloat16", shape=(width,)),
     ]
     prompts = [
-        Prompt(f"conversation-{number:07d}", np.arange(length), np.ones(length, bool), "benchmark")
+        Prompt(
+            f"conversation-{number:07d}",
+            np.arange(length),
+            np.ones(length, bool),
+            source="benchmark",
+        )
         for number, length in enumerate(lengths)
     ]
     torch.manual_seed(0)

@@ -1,5 +1,31 @@
 """Every error that speccache raises on purpose. A message names the cause and a remedy."""
 
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+#: The `file` of a problem that lies in no one file.
+WHOLE_CACHE = "."
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One thing that is wrong with a cache. `validate` lists these, and does not raise."""
+
+    file: str
+    cause: str
+    #: The sample's number in the cache, where that is known.
+    sample: int | None = None
+    sample_id: str | None = None
+    _: KW_ONLY
+    #: Whether the bytes are as written, and their values are what is wrong.
+    in_values: bool = False
+
+    def __str__(self) -> str:
+        number = "" if self.sample is None else f"{self.sample} "
+        sample = "" if self.sample_id is None else f"sample {number}({self.sample_id!r}): "
+        file = "" if self.file == WHOLE_CACHE else f"{self.file}: "
+        return f"{file}{sample}{self.cause}"
+
 
 class SpeccacheError(Exception):
     """Base class. `exit_code` is what the command line exits with."""
@@ -59,3 +85,11 @@ class DamagedFileError(DamagedCacheError):
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}"
+
+
+class UnusableCacheError(DamagedCacheError):
+    """Damage that leaves no sample to serve. `validate` lists its problems."""
+
+    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
+        super().__init__(message)
+        self.problems = problems or [Problem(WHOLE_CACHE, message.rstrip("."))]

@@ -1,6 +1,7 @@
 """How long-running work tells its caller what is going on."""
 
 import logging
+from collections.abc import Iterable
 
 logger = logging.getLogger("speccache")
 
@@ -24,3 +25,9 @@ def format_bytes(count: float) -> str:
             break
         count /= 1000
     return f"{count:,.0f} B" if unit == "B" else f"{count:,.1f} {unit}"
+
+
+def name_some(items: Iterable[object], most: int = 8) -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -14,6 +14,8 @@ from speccache.reporting import Reporter
 from speccache.writing.prompts import Prompt
 from speccache.writing.writer import Writer
 
+__all__ = ["check_producer"]
+
 # One token, two, an odd few, and more than one chunk.
 _LENGTHS = (1, 2, 7, 33, 300)
 

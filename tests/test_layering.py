@@ -1,6 +1,7 @@
 """The core knows no plug-in and no engine, and plug-ins know only public names."""
 
 import ast
+import importlib
 
 import pytest
 
@@ -32,7 +33,8 @@ def test_a_plugin_imports_only_public_names(package):
     for module, name in imports(package):
         top = module.partition(".")[0]
         if top.startswith("speccache") and top != package.name:
-            assert module == top and name in [None, *__import__(top).__all__], (module, name)
+            assert module in (top, "speccache.plugin"), module
+            assert name in [None, *importlib.import_module(module).__all__], (module, name)
 
 
 def test_every_public_name_exists():

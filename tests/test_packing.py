@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from speccache import UsageError, cp_slice, pack
+from speccache import UsageError, collate, cp_slice, pack
 
 NUM_LAYERS, K, NUM_EXPERTS = 3, 4, 128
 
@@ -101,11 +101,23 @@ def test_a_route_that_was_not_captured_stays_so():
         (lambda s: s.update(extra=s["reward"]), "same `fields`"),
     ],
 )
-def test_samples_that_do_not_match_are_refused(change, message):
+@pytest.mark.parametrize("join", [pack, collate])
+def test_samples_that_do_not_match_are_refused(join, change, message):
     samples = make_samples([3, 4])
     change(samples[1])
     with pytest.raises(UsageError, match=message):
-        pack(samples)
+        join(samples)
+
+
+def test_collate_does_not_spread_one_layer_over_several():
+    samples = make_samples([3, 4])
+    samples[1]["routed_experts"] = samples[1]["routed_experts"][:, :1]
+    with pytest.raises(UsageError, match="Sample 1: routed_experts"):
+        collate(samples)
+
+
+def test_collate_makes_its_mask_where_the_samples_are():
+    assert collate(make_samples([3, 4], "meta"))["attention_mask"].is_meta
 
 
 def test_pack_refuses_what_is_not_samples():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import speccache
+from speccache.plugin import Producer
 from speccache.testing import check_producer
 from tests.support.caches import TARGET, hidden, make_values
 from tests.support.commands import run_python
@@ -45,7 +46,7 @@ def test_a_separate_distribution_plugs_a_producer_in(tmp_path):
     )
 
 
-class Steady(speccache.Producer):
+class Steady(Producer):
     recipe = speccache.Recipe(hidden(), {}, target=TARGET)
 
     def forward(self, batch):

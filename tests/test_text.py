@@ -2,7 +2,8 @@ import io
 
 import pytest
 
-from speccache import UsageError, open_text
+from speccache import UsageError
+from speccache.plugin import open_text
 from speccache.text import read_text
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]

@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from speccache import Dataset, Draft, UsageError, check_fit, read_text
+from speccache import Dataset, Draft, UsageError, check_fit
+from speccache.plugin import read_text
 from speccache_draft.config import DraftConfig
 from speccache_draft.layers import rms_norm
 from speccache_draft.model import DraftModel

@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from speccache import JsonFlag, Rank, Settings, Terminal, UsageError, load_config
+from speccache import UsageError
+from speccache.plugin import JsonFlag, Rank, Settings, Terminal, load_config
 from speccache_draft.settings import EvaluateSettings, TrainSettings, flag
 
 Kind = TypeVar("Kind", bound=Settings)

@@ -10,16 +10,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from speccache import (
-    CaptureSettings,
-    Dataset,
-    Prompt,
-    PromptSource,
-    Reject,
-    Reporter,
-    SpeccacheError,
-    UsageError,
-)
+from speccache import CaptureSettings, Dataset, Prompt, Reporter, SpeccacheError, UsageError
+from speccache.plugin import PromptSource, Reject
 from speccache_draft.algorithms import find_algorithm
 from speccache_draft.decoding import Sampler, Target, speculate
 from speccache_draft.dspark import DSpark

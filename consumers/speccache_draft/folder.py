@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from speccache import Dataset, UsageError, read_text
+from speccache import Dataset, UsageError
+from speccache.plugin import read_text
 from speccache_draft.model import DraftModel
 from speccache_draft.settings import TrainSettings, flag
 

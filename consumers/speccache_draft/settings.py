@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from speccache import Settings, UsageError
+from speccache import UsageError
+from speccache.plugin import Settings
 
 Algorithm = Literal["dspark", "eagle3", "external"]
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from speccache import Dataset, Loader, Rank, Reporter, UsageError
+from speccache import Dataset, Loader, Reporter, UsageError
+from speccache.plugin import Rank
 from speccache_draft import folder
 from speccache_draft.algorithms import find_algorithm
 from speccache_draft.model import Batch, Loss

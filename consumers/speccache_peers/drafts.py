@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from speccache import Draft, TargetInfo, UsageError
+from speccache import Draft, UsageError
+from speccache.plugin import TargetInfo
 
 # Where each trainer lists the target's layers, and what must be added to get a cache's numbers.
 # speculators and vLLM count a layer's input; the others count its output, as a cache does.

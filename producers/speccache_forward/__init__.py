@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from speccache import CaptureSettings, Producer, UsageError
+from speccache import CaptureSettings, UsageError
+from speccache.plugin import Producer
 
 if TYPE_CHECKING:
     from torch import nn

@@ -13,7 +13,8 @@ import huggingface_hub as hub
 import safetensors
 from huggingface_hub import errors as hub_errors
 
-from speccache import UsageError, file_sha256
+from speccache import UsageError
+from speccache.plugin import file_sha256
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from speccache import CaptureError, CaptureSettings, Completion, Prompt, Reject, UsageError
+from speccache import CaptureError, CaptureSettings, Prompt, UsageError
+from speccache.plugin import Completion, Reject
 from speccache_forward.forwards import Forwards
 from speccache_forward.recording import Values
 from speccache_forward.target import Target

@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from speccache import Head, Prompt, within_budget
+from speccache import Head, Prompt
+from speccache.plugin import within_budget
 from speccache_forward.packing import shares_prefixes
 from speccache_forward.prefixes import cut_sharing_packs
 from speccache_forward.recording import Recorder, Values

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from speccache import CaptureError, Head, HeadInfo, Norm
+from speccache import CaptureError, Head
+from speccache.plugin import HeadInfo, Norm
 from speccache_forward.anatomy import Probe, find_decoder, watching
 from speccache_forward.runner import Runner
 
@@ -52,7 +53,7 @@ def describe_head(runner: Runner, probe: Probe) -> Head:
         _fit_scales(model, trial),
         matrix if tied else embedding.cpu(),
         matrix,
-        weight(output_layer, "bias"),
+        bias=weight(output_layer, "bias"),
     )
     if not _agree(_error(head.logits(final), probe.logits), final.dtype):
         raise _unproven(model, "its logits could not be rebuilt from its final state")

@@ -10,7 +10,8 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from speccache import Head, HeadInfo, UsageError
+from speccache import Head, UsageError
+from speccache.plugin import HeadInfo
 from speccache_forward import anatomy
 from speccache_forward.head import describe_head
 from speccache_forward.recipe import is_tied, is_vocabulary_matrix

@@ -7,16 +7,8 @@ from typing import Any
 
 import torch
 
-from speccache import (
-    CaptureError,
-    CaptureSettings,
-    Completion,
-    Head,
-    Producer,
-    Prompt,
-    Reject,
-    UsageError,
-)
+from speccache import CaptureError, CaptureSettings, Head, Prompt, UsageError
+from speccache.plugin import Completion, Producer, Reject
 from speccache_forward import anatomy, decoding, loading
 from speccache_forward.forwards import Forwards
 from speccache_forward.head import describe_head

@@ -8,15 +8,8 @@ import torch
 import transformers
 from pydantic import JsonValue
 
-from speccache import (
-    CaptureSettings,
-    Field,
-    PreflightError,
-    Recipe,
-    TargetInfo,
-    UsageError,
-    hidden_fields,
-)
+from speccache import CaptureSettings, Field, PreflightError, Recipe, UsageError
+from speccache.plugin import TargetInfo, hidden_fields
 from speccache_forward.anatomy import find_experts
 from speccache_forward.checkpoint import Checkpoint, TensorInfo
 from speccache_forward.target import StoredTarget, Target
@@ -83,7 +76,7 @@ def _fields(settings: CaptureSettings, target: StoredTarget, scorer: Scorer | No
     attributes: dict[str, JsonValue] = (
         {"streams": streams, "reduction": "mean"} if streams > 1 else {}
     )
-    fields = hidden_fields(settings, target.info, target.dtype_name, attributes)
+    fields = hidden_fields(settings, target.info, target.dtype_name, aux_attributes=attributes)
     if scorer is not None:
         fields += scorer.fields(target.info, target.dtype_name)
     if "routed_experts" in settings.fields:

@@ -12,7 +12,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.distributed.configuration_utils import DistributedConfig
 
-from speccache import CaptureError, CaptureSettings, Rank, UsageError
+from speccache import CaptureError, CaptureSettings, UsageError
+from speccache.plugin import Rank
 from speccache_forward.anatomy import find_experts, find_layers
 from speccache_forward.loading import load_model
 from speccache_forward.runner import Runner

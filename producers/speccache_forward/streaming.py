@@ -13,7 +13,8 @@ from typing import Any
 import greenlet
 import torch
 
-from speccache import CaptureError, within_budget
+from speccache import CaptureError
+from speccache.plugin import within_budget
 from speccache_forward.layer_weights import LayerWeights
 from speccache_forward.runner import Result, Runner
 

@@ -15,7 +15,8 @@ import transformers
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from speccache import CaptureSettings, PreflightError, TargetInfo, UsageError
+from speccache import CaptureSettings, PreflightError, UsageError
+from speccache.plugin import TargetInfo
 from speccache_forward.anatomy import find_experts, find_layers
 from speccache_forward.checkpoint import open_checkpoint
 

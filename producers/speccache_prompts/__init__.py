@@ -1,6 +1,7 @@
 """Conversations to token ids and loss masks, by the target's own chat template."""
 
-from speccache import CaptureSettings, PromptSource, TargetInfo
+from speccache import CaptureSettings
+from speccache.plugin import PromptSource, TargetInfo
 from speccache_prompts.source import ConversationSource
 
 __all__ = ["make_source"]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache import CaptureSettings, Prompt, Reject, UsageError
+from speccache import CaptureSettings, Prompt, UsageError
+from speccache.plugin import Reject
 from speccache_prompts.chat.samplers import Samplers
 from speccache_prompts.chat.template import Template
 from speccache_prompts.encoder import Encoder
@@ -86,7 +87,7 @@ class Preparer:
                     outcome.samples_cut += cut
                     ends = ending and answer == max(samples) and not cut
                     attributes = {"finish_reason": ending} if ends else {}
-                    prompt = Prompt(name, kept.ids, kept.mask, source, attributes)
+                    prompt = Prompt(name, kept.ids, kept.mask, source=source, attributes=attributes)
             except BadRow as fault:
                 faults[name] = fault
             else:
@@ -153,7 +154,7 @@ class Preparer:
             if (room := limit - len(ids)) < 1:
                 raise BadRow("the prompt leaves no room for an answer within --max-length")
             notices.add(Notice.LESS_ROOM)
-        return Prompt(name, ids, tokens.mask, source, max_new_tokens=room)
+        return Prompt(name, ids, tokens.mask, source=source, max_new_tokens=room)
 
     def _in_vocabulary(self, ids: NDArray[np.integer]) -> NDArray[np.int32]:
         if len(outside := ids[(ids < 0) | (ids >= self._vocab_size)]):

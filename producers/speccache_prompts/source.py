@@ -10,16 +10,8 @@ from dataclasses import replace
 
 from pydantic import JsonValue
 
-from speccache import (
-    CaptureSettings,
-    Prompt,
-    PromptSource,
-    Reject,
-    Reporter,
-    SourceReport,
-    TargetInfo,
-    UsageError,
-)
+from speccache import CaptureSettings, Prompt, Reporter, UsageError
+from speccache.plugin import PromptSource, Reject, SourceReport, TargetInfo
 from speccache_prompts.chat.template import load_templates, templates_sha256
 from speccache_prompts.inputs.locate import locate
 from speccache_prompts.inputs.records import Record

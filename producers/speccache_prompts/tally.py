@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache
 
-from speccache import CaptureSettings, PreflightError, RejectLimit, SourceReport
+from speccache import CaptureSettings, PreflightError
+from speccache.plugin import RejectLimit, SourceReport
 from speccache_prompts.inputs.records import CUT_SHORT
 from speccache_prompts.notices import Notice
 from speccache_prompts.preparer import NO_SUPERVISED_TOKEN, Outcome, label

@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from speccache import CaptureSettings, TokenizerInfo, UsageError
+from speccache import CaptureSettings, UsageError
+from speccache.plugin import TokenizerInfo
 from speccache_prompts.encoder import Encoder
 from speccache_prompts.faults import first_line, require
 

@@ -4,7 +4,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from speccache import CaptureSettings, Producer
+    from speccache import CaptureSettings
+    from speccache.plugin import Producer
 
 
 def make_producer(settings: "CaptureSettings") -> "Producer":

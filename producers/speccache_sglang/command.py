@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from speccache import JsonFlag, Terminal
+from speccache.plugin import JsonFlag, Terminal
 
 
 def _flag(metavar: str, text: str, *names: str, **limits: Any) -> Any:

@@ -10,14 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from speccache import (
-    CaptureError,
-    CaptureSettings,
-    Prompt,
-    Reporter,
-    UsageError,
-    parse_option_value,
-)
+from speccache import CaptureError, CaptureSettings, Prompt, Reporter, UsageError
+from speccache.plugin import parse_option_value
 from speccache_forward import StoredTarget
 from speccache_prompts import make_source
 from speccache_sglang.connection import Connection, Fault, parse_urls

@@ -142,7 +142,9 @@ def _require_same_logits(
         raise BadValues("NaN or Inf logits")
     chosen = torch.from_numpy(ids[0, kept])
     weight = head.weight[chosen].float()
-    few = Head(head.info, weight, weight, None if head.bias is None else head.bias[chosen].float())
+    few = Head(
+        head.info, weight, weight, bias=None if head.bias is None else head.bias[chosen].float()
+    )
     logits = few.logits(final.float())
     gaps = logits - torch.from_numpy(logprobs[0, kept])
     tolerance = max(_ROUNDING_EPSILONS * torch.finfo(final.dtype).eps, _MIN_TOLERANCE)

@@ -11,16 +11,13 @@ import torch
 from speccache import (
     CaptureError,
     CaptureSettings,
-    Completion,
     Head,
     PreflightError,
-    Producer,
     Prompt,
-    Reject,
     Reporter,
     UsageError,
-    hidden_fields,
 )
+from speccache.plugin import Completion, Producer, Reject, hidden_fields
 from speccache_forward import StoredTarget, base_recipe, choose_device, read_head
 from speccache_sglang.connection import Fault, Unavailable, parse_urls
 from speccache_sglang.generation import Generator

@@ -8,7 +8,8 @@ import torch
 from pydantic import JsonValue
 from torch.nn import functional
 
-from speccache import CaptureSettings, Field, TargetInfo, UsageError
+from speccache import CaptureSettings, Field, UsageError
+from speccache.plugin import TargetInfo
 from speccache_topk.policy import CHUNK_LOGITS, Policy, Rows, raw_rows
 
 

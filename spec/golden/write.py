@@ -8,7 +8,8 @@ import torch
 
 import speccache
 from spec.golden import values
-from speccache import Field, Prompt, Reject
+from speccache import Field, Prompt
+from speccache.plugin import HeadInfo, Norm, Reject, TargetInfo
 
 
 def every_field(width: tuple[int], layers: Sequence[object]) -> list[Field]:
@@ -44,7 +45,7 @@ def write(folder: str | Path) -> speccache.Manifest:
     recipe = speccache.Recipe(
         fields=every_field((values.WIDTH,), values.LAYERS),
         identity={"engine": "formula"},
-        target=speccache.TargetInfo(
+        target=TargetInfo(
             model_type="formula",
             num_layers=3,
             hidden_size=values.WIDTH,
@@ -54,15 +55,13 @@ def write(folder: str | Path) -> speccache.Manifest:
     )
     samples = {name: values.sample(number) for number, (name, _, _) in enumerate(values.SAMPLES)}
     entries: list[Prompt | Reject] = [
-        Prompt(name, samples[name]["input_ids"], samples[name]["loss_mask"], source)
+        Prompt(name, samples[name]["input_ids"], samples[name]["loss_mask"], source=source)
         for name, source, _ in values.SAMPLES
     ]
     entries[1:1] = [Reject(id="bad row", reason="no answer", file="data.jsonl", line=2)]
     entries.append(Prompt("lost", samples["first"]["input_ids"], samples["first"]["loss_mask"]))
-    norm = speccache.Norm(kind="rms", epsilon=1e-6, weight_offset=1)
-    info = speccache.HeadInfo(
-        num_logits=values.VOCABULARY - 2, norm=norm, logit_divisor=2, soft_cap=30
-    )
+    norm = Norm(kind="rms", epsilon=1e-6, weight_offset=1)
+    info = HeadInfo(num_logits=values.VOCABULARY - 2, norm=norm, logit_divisor=2, soft_cap=30)
     tensors = {name: torch.from_numpy(w).bfloat16() for name, w in values.weights().items()}
 
     with speccache.Writer(folder, entries, recipe, shard_tokens=6, max_reject_rate=0.5) as writer:
@@ -84,7 +83,7 @@ def write_coded(folder: str | Path, codec: str) -> speccache.Manifest:
     fields = every_field((values.CODED_WIDTH,), values.CODED_LAYERS)
     samples = {name: values.coded_sample(n) for n, (name, _, _) in enumerate(values.CODED_SAMPLES)}
     prompts = [
-        Prompt(name, samples[name]["input_ids"], samples[name]["loss_mask"], source)
+        Prompt(name, samples[name]["input_ids"], samples[name]["loss_mask"], source=source)
         for name, source, _ in values.CODED_SAMPLES
     ]
     recipe = speccache.Recipe(fields, {"engine": "formula"})

@@ -26,6 +26,7 @@ def hidden_fields(
     settings: CaptureSettings,
     target: TargetInfo,
     dtype: FloatType,
+    *,
     aux_attributes: Mapping[str, JsonValue] | None = None,
 ) -> list[Field]:
     """Return the hidden states that the settings ask for, checked against the target's depth."""

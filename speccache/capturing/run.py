@@ -7,12 +7,12 @@ from typing import Any
 
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
+from speccache.entry_points import PRODUCERS, PROMPT_SOURCES, load_plugin
 from speccache.errors import CaptureError, PreflightError, UsageError
 from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS
-from speccache.plugins import PRODUCERS, PROMPT_SOURCES, load_plugin
 from speccache.reporting import Reporter
 from speccache.storage import open_store
 from speccache.writing.preflight import Preflight
@@ -27,8 +27,8 @@ class Capture:
     def __init__(
         self,
         settings: CaptureSettings,
-        reporter: Reporter | None = None,
         *,
+        reporter: Reporter | None = None,
         make_source: Callable[..., PromptSource] | None = None,
     ) -> None:
         self._reporter = reporter or Reporter()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.checks.predictions import PredictionDifference, Predictions
+from speccache.checks.logit_distance import PredictionDifference, Predictions
 from speccache.checks.validation import validate
 from speccache.format import paths
 from speccache.format.fields import Column
@@ -17,9 +17,8 @@ from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
 from speccache.format.values import to_float32
 from speccache.reading.cache import Cache
-from speccache.reading.folder import name_some
 from speccache.reading.identity import joint_identity
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, name_some
 
 _ROWS_AT_ONCE = 1024
 LOGIT_ROWS = 2048
@@ -68,10 +67,10 @@ class Comparison:
 def diff(
     first: str | os.PathLike[str],
     second: str | os.PathLike[str],
-    reporter: Reporter | None = None,
     *,
     quick: bool = False,
     logit_rows: int = LOGIT_ROWS,
+    reporter: Reporter | None = None,
 ) -> Comparison:
     """Compare two complete caches. `quick` trusts the recorded hashes of samples that match.
 
@@ -81,7 +80,7 @@ def diff(
     a, b = Cache(first), Cache(second)
     result = Comparison((a.manifest.digest, b.manifest.digest))
     for cache in () if quick else (a, b):
-        if problems := validate(cache.store.address, reporter, meaning=False).problems:
+        if problems := validate(cache.store.address, reporter=reporter, meaning=False).problems:
             result.differences.append(
                 f"{cache.store.name} is invalid, so no values were compared: {problems[0]}. "
                 "`speccache validate` lists all damage and the remedy"

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from speccache.checks.head_arrays import Array, HeadArrays
-from speccache.checks.problem import WHOLE_CACHE
 from speccache.checks.samples import Rows, Samples
-from speccache.foreign import Declared
+from speccache.dataset import Dataset
+from speccache.errors import WHOLE_CACHE
+from speccache.foreign.declared import Declared
 from speccache.foreign.reader import ForeignReader
-from speccache.reading.dataset import Dataset
 from speccache.reading.head import Head
 from speccache.reading.tensors import as_array
 from speccache.reporting import Reporter

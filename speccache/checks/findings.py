@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from speccache.checks.problem import WHOLE_CACHE, Problem
 from speccache.checks.samples import Samples
+from speccache.errors import WHOLE_CACHE, Problem
 
 Verdict = Literal["passed", "failed", "could not be judged"]
 

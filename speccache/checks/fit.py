@@ -4,22 +4,22 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from speccache.checks.samples import Samples, load_tokenizer, open_samples
+from speccache.checks.opening import open_samples
+from speccache.checks.samples import Samples, load_tokenizer
+from speccache.entry_points import DRAFTS, load_plugins
 from speccache.errors import PreflightError, UsageError
 from speccache.format.fields import Layer
 from speccache.format.limits import MAX_DOCUMENT_BYTES
-from speccache.plugins import DRAFTS, load_plugin
 from speccache.reporting import Reporter
 from speccache.text import read_text
 
 if TYPE_CHECKING:
-    from speccache.reading.dataset import Dataset
+    from speccache.dataset import Dataset
 
 _EXAMPLES = 3
 
@@ -67,7 +67,7 @@ class Fit:
 
 
 def check_fit(
-    cache: "Dataset | str | os.PathLike[str]", draft: DraftLike, reporter: Reporter | None = None
+    cache: "Dataset | str | os.PathLike[str]", draft: DraftLike, *, reporter: Reporter | None = None
 ) -> Fit:
     """Raise PreflightError, with every misfit, unless the draft can be trained on the cache.
 
@@ -103,9 +103,9 @@ def as_draft(draft: DraftLike, samples: Samples) -> Draft:
             text = read_text(tokenizer, what="tokenizer", max_characters=MAX_DOCUMENT_BYTES)
             tokens = dict(load_tokenizer(text, str(tokenizer)).get_vocab())
     target = samples.manifest.target
-    for plugin in sorted(metadata.entry_points(group=DRAFTS).names):
+    for read_draft in load_plugins(DRAFTS, "The draft reader"):
         try:
-            found: Draft | None = load_plugin(DRAFTS, plugin, "The draft reader")(config, target)
+            found: Draft | None = read_draft(config, target)
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
         if found is not None:

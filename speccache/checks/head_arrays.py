@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from speccache.errors import DamagedFileError
 from speccache.format.documents import Manifest
 from speccache.format.target import HeadInfo
 from speccache.reading.attachments import require_head_shapes
+from speccache.reading.logits import apply_head
 from speccache.storage.local import LocalFile
 
 Array = NDArray[Any]
@@ -79,18 +81,16 @@ class HeadArrays:
 
     def logits(self, states: Array, tokens: Array) -> Array:
         """Return [states, tokens] in float32. Only those tokens' weights are read."""
-        info = self.info
+        return apply_head(self.info, states, partial(self._linear, tokens), np.tanh)
+
+    def _linear(self, tokens: Array, states: Array) -> Array:
         logits: Array = np.empty((len(states), len(tokens)), np.float32)
         step = max(1, _WEIGHTS_AT_ONCE // states.shape[1])
         for start in range(0, len(tokens), step):
             part = slice(start, start + step)
             logits[:, part] = states @ widen(self.weight[tokens[part]]).T
-        logits /= info.hidden_divisor
         if self._bias is not None:
             logits += widen(self._bias[tokens])
-        logits *= info.logit_multiplier / info.logit_divisor
-        if info.soft_cap is not None:
-            logits = np.tanh(logits / info.soft_cap) * info.soft_cap
         return logits
 
 

@@ -3,21 +3,17 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from speccache.checks.findings import Findings, Judgement
 from speccache.checks.fit import DraftLike, as_draft, judge_fit
 from speccache.checks.meaning import judge_meaning
-from speccache.checks.problem import Problem
+from speccache.checks.result import Validation
 from speccache.checks.samples import Samples
-from speccache.checks.teacher import Teacher
-from speccache.errors import DamagedCacheError, DamagedFileError, IncompleteCacheError
+from speccache.checks.teacher.settings import Teacher
+from speccache.errors import DamagedCacheError, DamagedFileError, IncompleteCacheError, Problem
 from speccache.reporting import Reporter
-
-if TYPE_CHECKING:
-    from speccache.checks.validation import Validation
 
 
 class Judge:
@@ -44,12 +40,12 @@ class Judge:
         if draft is not None:
             self._draft = as_draft(draft, self._samples)
         if teacher is not None:
-            from speccache.checks.teacher_run import TeacherRuns
+            from speccache.checks.teacher.runs import TeacherRuns
 
             teacher = teacher if isinstance(teacher, Teacher) else Teacher(teacher)
             self._runs = TeacherRuns(teacher, self._samples, reporter)
 
-    def add_to(self, result: "Validation", *, may_go_on: bool) -> None:
+    def add_to(self, result: Validation, *, may_go_on: bool) -> None:
         if self._samples is not None and may_go_on:
             self._samples.avoided = {p.sample for p in result.problems if p.sample is not None}
             try:
@@ -66,10 +62,10 @@ class Judge:
             for name in self._asked
         ]
 
-    def _judge(self, samples: Samples, result: "Validation") -> None:
+    def _judge(self, samples: Samples, result: Validation) -> None:
         findings = judge_meaning(samples) if self._meaning else Findings(samples)
         if self._runs is not None:
-            from speccache.checks.teaching import judge_by_teacher
+            from speccache.checks.teacher.judging import judge_by_teacher
 
             judge_by_teacher(findings, self._runs, self._reporter)
         if self._draft is not None:

@@ -18,10 +18,10 @@ from speccache.checks.gaps import (
     shift_cause,
 )
 from speccache.checks.head_arrays import Array, HeadArrays
-from speccache.checks.prediction import Scores, judge_prediction
+from speccache.checks.next_token import Scores, judge_prediction
 from speccache.checks.samples import Rows, Samples, spread
 from speccache.format.fields import TOPK_FIELDS
-from speccache.reading.folder import name_some
+from speccache.reporting import name_some
 
 _SAMPLES, _ROWS = 32, 64
 _MOST_VALUES = 1 << 25

@@ -1,31 +1,22 @@
 """A cache as the checks of meaning read it: a few rows at a time, as plain numbers."""
 
 import contextlib
-import os
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from speccache.checks.head_arrays import Array, HeadArrays
-from speccache.checks.problem import Problem
-from speccache.errors import UsageError
-from speccache.foreign import Declared, is_foreign
-from speccache.format import paths
+from speccache.errors import Problem, UsageError
 from speccache.format.codec import EARLIER_CODECS, Codec
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer, columns_of
-from speccache.format.values import to_float32
-from speccache.reading.cache import Cache
 from speccache.reading.identity import joint_identity
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-    from speccache.reading.dataset import Dataset
 
 #: Values by column, a row for each token: floats as float32, integers as int64.
 Rows = dict[str, Array]
@@ -137,70 +128,6 @@ class Samples(ABC):
 
     def problem(self, cause: str, number: int) -> Problem:
         return Problem(self.file_of(number), cause, number, self.sample_id(number), in_values=True)
-
-
-class CacheSamples(Samples):
-    """A cache of our own, read without torch."""
-
-    def __init__(self, cache: Cache) -> None:
-        counts = map(cache.index.numbers, ("length", "supervised"))
-        super().__init__(cache.store.name, cache.manifest, *counts)
-        self.cache = cache
-
-    def read(
-        self, number: int, names: Collection[str], start: int = 0, stop: int | None = None
-    ) -> Rows:
-        columns = [self.cache.columns[name] for name in names]
-        rows: Rows = {}
-        with self.cache.open_sample(number) as sample:
-            start, stop, _ = slice(start, stop).indices(sample.record.length)
-            sample = sample.expect(columns, start, stop)
-            for column in columns:
-                values, kind = sample.read([column], start, stop)[:, 0], column.field.kind
-                if kind == "float":
-                    rows[column.name] = to_float32(column.field, values)
-                else:
-                    rows[column.name] = values.astype(bool if kind == "bool" else np.int64)
-        return rows
-
-    def sample_id(self, number: int) -> str:
-        return str(self.cache.index.cell("id", number))
-
-    def attributes(self, number: int) -> dict[str, Any]:
-        with self.cache.open_sample(number) as sample:
-            return sample.record.attributes
-
-    def file_of(self, number: int) -> str:
-        return self.manifest.shards[int(self.cache.index.cell("shard", number))].path
-
-    @cached_property
-    def sources(self) -> Sequence[str]:
-        parts = self.cache.index.table["source"].chunks
-        return [sys.intern(name) for part in parts for name in part.to_pylist()]
-
-    def tokenizer_json(self) -> str | None:
-        return self.cache.tokenizer_json()
-
-    @contextlib.contextmanager
-    def head(self) -> Iterator[HeadArrays | None]:
-        if self.manifest.head is None:
-            yield None
-            return
-        with self.cache.store.open(paths.WEIGHTS) as stored, stored.on_disk() as file:
-            yield HeadArrays.from_file(self.manifest, file)
-
-
-def open_samples(
-    cache: "Dataset | str | os.PathLike[str]", declared: Declared | None = None
-) -> Samples:
-    declared = declared or Declared()
-    if isinstance(cache, str | os.PathLike) and not is_foreign(cache, declared):
-        return CacheSamples(Cache(cache))
-    from speccache.checks.dataset_samples import DatasetSamples, open_quietly
-
-    if isinstance(cache, str | os.PathLike):
-        cache = open_quietly(cache, declared)
-    return DatasetSamples(cache)
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -9,8 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
-from speccache.checks.problem import Problem
-from speccache.errors import DamagedFileError
+from speccache.errors import DamagedFileError, Problem
 from speccache.format import arrow, hashing
 from speccache.format.description import SampleRecord
 from speccache.format.fields import Column
@@ -58,7 +57,7 @@ class ShardChecker:
         self, file: File, record: SampleRecord, number: int | None
     ) -> Iterator[Problem]:
         def problem(cause: str, *, in_values: bool = False) -> Problem:
-            return Problem(file.name, cause, number, record.id, in_values)
+            return Problem(file.name, cause, number, record.id, in_values=in_values)
 
         try:
             check_record(file, record, self.columns.values())

@@ -1,12 +1,11 @@
 """`speccache inspect`: what a cache holds, from its manifest or plan alone."""
 
-import itertools
 import os
 from typing import Any
 
-from speccache.checks.samples import TOKEN_FIELDS, Samples, load_tokenizer
-from speccache.errors import DamagedFileError, UsageError
-from speccache.foreign import Declared, is_foreign
+from speccache.errors import DamagedFileError
+from speccache.foreign.declared import Declared
+from speccache.foreign.finding import is_foreign
 from speccache.format import paths
 from speccache.format.documents import Manifest, Plan, Totals
 from speccache.format.fields import columns_of
@@ -17,7 +16,7 @@ from speccache.storage import Store, open_store
 
 
 def inspect(
-    path: str | os.PathLike[str], reporter: Reporter | None = None, **declared: Any
+    path: str | os.PathLike[str], *, reporter: Reporter | None = None, **declared: Any
 ) -> dict[str, Any]:
     """Describe a cache, complete or not, as plain JSON values. No shard is read.
 
@@ -26,9 +25,7 @@ def inspect(
     """
     said = Declared.parse(**declared)
     if is_foreign(path, said):
-        from speccache.foreign.checking import inspect_foreign
-
-        return inspect_foreign(path, said, reporter)
+        return _describe_foreign(path, said, reporter)
     store = open_store(path)
     folder.require_cache(store)
     try:
@@ -100,49 +97,32 @@ def _describe_plan(store: Store, plan: Plan | None) -> dict[str, Any]:
     }
 
 
-def inspect_sample(samples: Samples, number: int) -> dict[str, Any]:
-    """Describe one sample, with its text cut where the loss mask changes."""
-    count = len(samples)
-    if not -count <= number < count:
-        raise UsageError(f"There is no sample {number}: give a number from 0 to {count - 1}.")
-    number %= count
-    ids, mask = (rows.tolist() for rows in samples.read(number, TOKEN_FIELDS).values())
+def _describe_foreign(
+    path: str | os.PathLike[str], declared: Declared, reporter: Reporter | None
+) -> dict[str, Any]:
+    """Of its samples only tokens are read."""
+    from speccache.foreign.reader import ForeignReader
+
+    reader = ForeignReader(path, declared, reporter)
+    manifest, cache = reader.manifest, reader.cache
+    shards = {cache.file_of(index) for index in range(len(reader))}
     return {
-        "index": number,
-        "id": samples.sample_id(number),
-        "source": samples.sources[number],
-        "shard": samples.file_of(number),
-        "tokens": len(ids),
-        "supervised_tokens": sum(mask),
-        "attributes": samples.attributes(number),
-        "input_ids": ids,
-        "loss_mask": mask,
-        "spans": SpanDecoder(samples.tokenizer_json()).spans(ids, mask),
+        "path": reader.name,
+        "format": reader.format,
+        "complete": True,
+        "digest": None,
+        **manifest.totals.model_dump(),
+        "bytes": sum(reader.sizes.values()),
+        "shard_bytes": sum(reader.sizes.get(name, 0) for name in shards),
+        "head_bytes": 0,
+        "shards": len(shards),
+        "missing_files": reader.missing_files(),
+        "codecs": [],
+        **describe_contents(manifest),
+        "format_version": None,
+        "head": manifest.head and manifest.head.model_dump(mode="json"),
+        "identity": manifest.plans[0].identity,
+        "origin": dict(cache.origin),
+        "warnings": reader.warnings(),
+        "problems": [str(problem) for problem in cache.omissions],
     }
-
-
-class SpanDecoder:
-    """Decodes tokens into runs of text that are supervised or not. Without a tokenizer, ids."""
-
-    def __init__(self, text: str | None) -> None:
-        self._tokenizer = None if text is None else load_tokenizer(text, "The cache's tokenizer")
-
-    def spans(self, ids: list[int], mask: list[bool]) -> list[dict[str, Any]]:
-        spans = []
-        start = 0
-        for supervised, run in itertools.groupby(mask):
-            stop = start + len(list(run))
-            spans.append({"supervised": supervised, "text": self._decode(ids, start, stop)})
-            start = stop
-        return spans
-
-    def _decode(self, ids: list[int], start: int, stop: int) -> str:
-        if self._tokenizer is None:
-            return "".join(f"{token} " for token in ids[start:stop])
-        # Some decoders drop the space that opens their input, so a run follows its predecessors.
-        context = max(0, start - 4)
-        before, both, alone = (
-            str(self._tokenizer.decode(part, skip_special_tokens=False))
-            for part in (ids[context:start], ids[context:stop], ids[start:stop])
-        )
-        return both[len(before) :] if both.startswith(before) else alone

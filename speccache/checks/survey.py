@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pydantic
 
+from speccache.checks.cache_samples import CacheSamples
 from speccache.checks.gaps import Distributions
 from speccache.checks.head_arrays import Array, log_softmax
 from speccache.checks.meaning import FINAL_STATES, final_states, read_excerpts
-from speccache.checks.samples import TOKEN_FIELDS, CacheSamples, Samples, spread
-from speccache.checks.summary import SpanDecoder
+from speccache.checks.sample_text import SpanDecoder
+from speccache.checks.samples import TOKEN_FIELDS, Samples, spread
 from speccache.errors import DamagedFileError
 from speccache.format import paths
 from speccache.format.description import Reject

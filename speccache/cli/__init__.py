@@ -9,8 +9,8 @@ import typer
 
 from speccache.cli import capture_command, check_commands, convert_command, mend_commands
 from speccache.cli.terminal import Terminal
+from speccache.entry_points import COMMANDS, load_plugin
 from speccache.errors import UsageError
-from speccache.plugins import COMMANDS, load_plugin
 
 _CORE_COMMANDS: dict[str, Callable[..., None]] = {
     "capture": capture_command.capture,

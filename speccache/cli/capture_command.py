@@ -9,7 +9,8 @@ from rich.text import Text
 from speccache.capturing.config_file import load_config, parse_option_value
 from speccache.capturing.run import Capture
 from speccache.capturing.settings import CaptureSettings
-from speccache.checks.summary import SpanDecoder, describe_contents, describe_manifest
+from speccache.checks.sample_text import SpanDecoder
+from speccache.checks.summary import describe_contents, describe_manifest
 from speccache.cli import views
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.errors import UsageError
@@ -152,7 +153,7 @@ def capture(
         settings = _settings(context.params, config)
         if settings.dry_run and terminal.quiet:
             return
-        job = Capture(settings, terminal)
+        job = Capture(settings, reporter=terminal)
         effective = job.settings.model_dump(mode="json")
         for line in views.table("Settings", shown_settings(effective)):
             terminal.note(line)

@@ -8,17 +8,18 @@ import typer
 from rich.text import Text
 
 from speccache.checks import compare, summary, validation
-from speccache.checks.samples import open_samples
+from speccache.checks.opening import open_samples
+from speccache.checks.result import Validation
+from speccache.checks.sample_text import inspect_sample
 from speccache.checks.survey import survey
-from speccache.checks.teacher import Teacher
+from speccache.checks.teacher.settings import Teacher
 from speccache.cli import page, views
 from speccache.cli.capture_command import flag, parse_option, switch
 from speccache.cli.convert_command import FromFlag, LocalCacheFlag, PadIdFlag, SourceLayersFlag
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.errors import UsageError
-from speccache.foreign import Declared
-from speccache.reading.folder import name_some
-from speccache.reporting import format_bytes
+from speccache.foreign.declared import Declared
+from speccache.reporting import format_bytes, name_some
 
 CacheArgument = Annotated[str, typer.Argument(metavar="CACHE", help="The cache's folder.")]
 
@@ -61,7 +62,11 @@ def validate(
     terminal = Terminal(as_json=as_json)
     with terminal.running():
         found = validation.validate(
-            cache, terminal, teacher=_teacher(teacher, context), draft=draft, **_declared(context)
+            cache,
+            reporter=terminal,
+            teacher=_teacher(teacher, context),
+            draft=draft,
+            **_declared(context),
         )
         for warning in found.warnings:
             terminal.warn(warning)
@@ -93,7 +98,7 @@ def _teacher(model: str | None, context: typer.Context) -> Teacher | None:
     return None if model is None else Teacher(model, engine_options=options, **given)
 
 
-def _validation_lines(cache: str, found: validation.Validation) -> Iterator[str]:
+def _validation_lines(cache: str, found: Validation) -> Iterator[str]:
     yield from map(str, found.judgements)
     if found.fit is not None:
         yield from (f"Not checked against the draft: {part}." for part in found.fit.unchecked)
@@ -132,7 +137,7 @@ def inspect(
     terminal = Terminal(as_json=as_json)
     with terminal.running():
         declared, file = _declared(context), None if html is None else page.page_file(html)
-        report = summary.inspect(cache, terminal, **declared)
+        report = summary.inspect(cache, reporter=terminal, **declared)
         for warning in (*report.get("warnings", ()), *report.get("problems", ())):
             terminal.warn(warning)
         if sample is None and file is None:
@@ -144,7 +149,7 @@ def inspect(
         samples = open_samples(cache, Declared.parse(**declared))
         lines: list[str | Text] = []
         if sample is not None:
-            report["sample"] = summary.inspect_sample(samples, sample)
+            report["sample"] = inspect_sample(samples, sample)
             lines += views.sample(report["sample"])
         if file is not None:
             report["survey"] = survey(samples, [] if sample is None else [sample % len(samples)])
@@ -168,7 +173,7 @@ def diff(
     """Say whether two caches are the same and, if not, where and by how much."""
     terminal = Terminal(as_json=as_json)
     with terminal.running():
-        found = compare.diff(first, second, terminal, quick=quick, logit_rows=logit_rows)
+        found = compare.diff(first, second, reporter=terminal, quick=quick, logit_rows=logit_rows)
         verdict = f"are the same: digest {found.digests[0]}" if found.same else "differ:"
         lines = [
             f"{first} and {second} {verdict}",

@@ -7,8 +7,8 @@ import typer
 from speccache.cli import views
 from speccache.cli.capture_command import flag
 from speccache.cli.terminal import JsonFlag, Terminal
-from speccache.foreign.declared import OURS
 from speccache.format.codec import CODEC_HELP
+from speccache.reading.folder import OURS
 from speccache.reporting import format_bytes
 from speccache.writing.ranks import Rank
 

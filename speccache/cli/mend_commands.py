@@ -16,7 +16,7 @@ from speccache.mending import merge as merging
 from speccache.mending import repair as repairing
 from speccache.mending.salvage import salvage
 from speccache.mending.settings import OVERRIDES
-from speccache.reading.folder import name_some
+from speccache.reporting import name_some
 from speccache.storage import open_store
 from speccache.writing.ranks import Rank
 
@@ -121,7 +121,7 @@ def _repair_lines(cache: str, done: repairing.Repair, dry_run: bool) -> Iterator
 
 
 def _salvage(cache: str, out: str, terminal: Terminal) -> None:
-    saved = salvage(cache, out, terminal)
+    saved = salvage(cache, out, reporter=terminal)
     report = describe_manifest(open_store(out), saved.manifest)
     # Where not even their ids are left, one entry stands for all of a shard's samples.
     shards = sum(reject.id == reject.file for reject in saved.lost)

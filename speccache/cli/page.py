@@ -10,8 +10,7 @@ from speccache.checks.survey import OUTLIER
 from speccache.cli import views
 from speccache.cli.markup import Markup, table, tag
 from speccache.errors import UsageError
-from speccache.reading.folder import name_some
-from speccache.reporting import format_bytes
+from speccache.reporting import format_bytes, name_some
 
 _START = """<!doctype html>
 <html lang="en"><meta charset="utf-8">

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from speccache.cli.terminal import printable
 from speccache.format.fields import TOPK_FIELDS
-from speccache.reading.folder import HOW_TO_FINISH, name_some
-from speccache.reporting import format_bytes
+from speccache.reading.folder import HOW_TO_FINISH
+from speccache.reporting import format_bytes, name_some
 
 _MAX_VALUE_WIDTH = 160
 MASK_LEGEND = "Supervised tokens stand between ⟦ and ⟧."

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from speccache.dataset import Dataset
 from speccache.errors import DamagedCacheError, PreflightError
-from speccache.foreign.declared import OURS, spell_layers
+from speccache.foreign.declared import spell_layers
 from speccache.foreign.values import find_faults, stored_columns
 from speccache.format.fields import FIELD_ALIASES, Field, Layer, columns_of
-from speccache.reading.dataset import Dataset
+from speccache.reading.folder import OURS
 from speccache.reading.identity import joint_identity, joint_origin
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from pydantic import JsonValue
 
-from speccache.checks.problem import Problem
 from speccache.converting.selection import Selection
-from speccache.errors import DamagedCacheError
+from speccache.errors import DamagedCacheError, Problem
 from speccache.foreign.reader import ForeignReader
 from speccache.format import paths
 from speccache.format.description import Reject
@@ -54,12 +53,18 @@ class SelectedPrompts(PromptSource):
             if damage is None:
                 limit.accept()
                 self._unsupervised += not mask.any()
-                yield Prompt(name, ids, mask, source, attributes | {NUMBER: number})
+                yield Prompt(
+                    name, ids, mask, source=source, attributes=attributes | {NUMBER: number}
+                )
             else:
                 limit.reject(Reject(id=name, reason=UNREADABLE, detail=damage))
                 # Rejected in its turn, so that one limit holds for damage found now and later.
                 yield Prompt(
-                    name, np.zeros(1, np.int64), np.zeros(1, bool), source, {DAMAGE: damage}
+                    name,
+                    np.zeros(1, np.int64),
+                    np.zeros(1, bool),
+                    source=source,
+                    attributes={DAMAGE: damage},
                 )
             reporter.progress("read tokens", done, len(samples), "samples")
         if limit.exceeded:

@@ -12,13 +12,13 @@ from speccache.converting.to_foreign import convert_to_foreign
 from speccache.converting.to_ours import convert_to_ours
 from speccache.converting.with_model import WithModel
 from speccache.errors import UsageError
-from speccache.foreign import Declared, is_foreign
-from speccache.foreign.declared import OURS
-from speccache.foreign.finding import format_named
+from speccache.foreign.declared import Declared
+from speccache.foreign.finding import format_named, is_foreign
+from speccache.foreign.opening import open_reader
 from speccache.foreign.reader import ForeignReader
 from speccache.format.codec import Codec
 from speccache.format.fields import Layer
-from speccache.reading.opening import open_reader
+from speccache.reading.folder import OURS
 from speccache.reading.reader import Reader
 from speccache.reporting import Reporter
 from speccache.storage import open_store

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
+from speccache.dataset import Dataset
 from speccache.errors import UsageError
 from speccache.foreign.declared import parse_layers
 from speccache.foreign.reader import ForeignReader
 from speccache.format.fields import FIELD_ALIASES, HIDDEN_FIELDS, Layer
 from speccache.format.hashing import checksum, stream_checksum
-from speccache.reading.dataset import Dataset
 from speccache.reading.reader import Reader
 from speccache.reporting import Reporter
 

@@ -23,8 +23,7 @@ from speccache.foreign.record import RECORD, ExportRecord, read_record
 from speccache.format import paths
 from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
-from speccache.reading.folder import name_some
-from speccache.reporting import Reporter, format_bytes
+from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.ranks import Rank
 
@@ -38,7 +37,7 @@ _LEAVE_OUT = (
 def convert_to_foreign(
     selection: Selection,
     destination: str,
-    format: ForeignFormat,
+    format: ForeignFormat[Export],
     options: ExportOptions,
     reporter: Reporter,
     *,
@@ -110,7 +109,9 @@ def convert_to_foreign(
     return report | {"bytes": sum(store.size(p.path) for p in export.parts()), "complete": True}
 
 
-def _make_export(selection: Selection, format: ForeignFormat, options: ExportOptions) -> Export:
+def _make_export(
+    selection: Selection, format: ForeignFormat[Export], options: ExportOptions
+) -> Export:
     if format.export is None:
         raise UsageError(f"The format {format.name} can be read, but not written.")
     for name, value in dataclasses.asdict(options).items():

@@ -17,13 +17,13 @@ from speccache.converting.prompts import (
     too_damaged,
 )
 from speccache.converting.selection import Selection, lossy_codecs
+from speccache.dataset import Dataset
 from speccache.errors import CaptureError, DamagedCacheError, PreflightError
 from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS, Codec
 from speccache.format.description import Reject
 from speccache.format.fields import Field
 from speccache.format.identity import TOKENS
-from speccache.reading.dataset import Dataset
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reporting import Reporter, format_bytes
 from speccache.storage import open_store

@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
+from speccache.entry_points import PRODUCERS, load_plugin
 from speccache.errors import PreflightError
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS
 from speccache.format.target import TargetInfo
-from speccache.plugins import PRODUCERS, load_plugin
 from speccache.reading.head import Head
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
+from speccache.reading.sharing import Share
 from speccache.reporting import Reporter
 
 _OF_THE_MODEL = ("config", "weights")
@@ -113,9 +114,13 @@ class WithModel(Reader):
         return self._inner.read(index, outputs, tokens)
 
     def read_into(
-        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, NDArray[Any]]
+        self,
+        index: int,
+        outputs: Mapping[str, Output],
+        targets: Mapping[str, NDArray[Any]],
+        share: Share,
     ) -> None:
-        self._inner.read_into(index, outputs, targets)
+        self._inner.read_into(index, outputs, targets, share)
 
     def attributes(self, index: int) -> dict[str, Any]:
         return self._inner.attributes(index)

@@ -11,9 +11,6 @@ from typing import Any, Self
 from speccache.errors import UsageError
 from speccache.format.fields import Layer
 
-#: The name of our own format, for `--from` and `--to`.
-OURS = "speccache"
-
 
 @dataclass(frozen=True)
 class Declared:

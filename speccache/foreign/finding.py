@@ -1,36 +1,41 @@
 """Telling whose cache a folder holds, and opening another tool's."""
 
 import dataclasses
+import itertools
 import os
-from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from speccache.checks.problem import Problem
-from speccache.errors import DamagedFileError, IncompleteCacheError, NotACacheError, UsageError
-from speccache.foreign.declared import OURS, Declared
+from speccache.entry_points import FORMATS, load_plugins
+from speccache.errors import (
+    DamagedFileError,
+    IncompleteCacheError,
+    NotACacheError,
+    Problem,
+    UnusableCacheError,
+    UsageError,
+)
+from speccache.foreign.declared import Declared
 from speccache.foreign.folder import ForeignFolder
-from speccache.foreign.interface import ForeignCache, ForeignFormat, UnusableCacheError
+from speccache.foreign.interface import ForeignCache, ForeignFormat
 from speccache.foreign.record import read_record
-from speccache.plugins import FORMATS
-from speccache.reading.folder import require_cache
+from speccache.reading.folder import OURS, require_cache
 from speccache.reporting import Reporter
 from speccache.storage import open_store
 from speccache.storage.locations import is_url
 
 
-def installed_formats() -> dict[str, ForeignFormat]:
-    formats: dict[str, ForeignFormat] = {}
-    for entry in metadata.entry_points(group=FORMATS):
-        try:
-            formats |= {format.name: format for format in entry.load()}
-        except ImportError as error:
+def installed_formats() -> dict[str, ForeignFormat[Any]]:
+    formats: dict[str, ForeignFormat[Any]] = {}
+    for format in itertools.chain.from_iterable(load_plugins(FORMATS, "The set of formats")):
+        if formats.setdefault(format.name, format) is not format:
             raise UsageError(
-                f"The formats of {entry.value} cannot be imported: {error}. Install what they lack."
-            ) from error
+                f"Several packages register the format {format.name}. Uninstall all but one."
+            )
     return formats
 
 
-def format_named(name: str, flag: str) -> ForeignFormat:
+def format_named(name: str, flag: str) -> ForeignFormat[Any]:
     formats = installed_formats()
     if name not in formats:
         raise UsageError(
@@ -99,7 +104,7 @@ def open_foreign(
         ) from None
 
 
-def _recognized(folder: ForeignFolder) -> list[ForeignFormat]:
+def _recognized(folder: ForeignFolder) -> list[ForeignFormat[Any]]:
     return [f for f in installed_formats().values() if f.recognizes and f.recognizes(folder)]
 
 

@@ -13,6 +13,7 @@ from speccache.foreign.declared import Declared
 from speccache.foreign.derived import derive_once
 from speccache.foreign.record import ExportRecord
 from speccache.format.hashing import canonical_json, checksum
+from speccache.home import cache_home
 from speccache.reporting import Reporter
 
 _GLANCE_FILES = 5000
@@ -50,8 +51,7 @@ class ForeignFolder:
 
         Of many processes that ask at once, one builds, and the others watch for the result.
         """
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "speccache"
-        parent = Path(self.declared.local_cache or home).expanduser().absolute()
+        parent = Path(self.declared.local_cache or cache_home()).expanduser().absolute()
         stamps = [(name, *self.stamp(name)) for name in files]
         key = checksum(os.fsencode(self.path.resolve()), canonical_json(repr(stamps)))
         target = parent / f"{kind}-{key}"

@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
-from speccache.checks.problem import Problem
-from speccache.errors import DamagedCacheError
+from speccache.errors import Problem
 from speccache.foreign.folder import ForeignFolder
 from speccache.format.fields import Field
 from speccache.format.target import HeadInfo, TargetInfo, TokenizerInfo
@@ -18,16 +17,10 @@ from speccache.format.target import HeadInfo, TargetInfo, TokenizerInfo
 if TYPE_CHECKING:
     import torch
 
-    from speccache.converting.export import Export
     from speccache.reading.head import Head
 
-
-class UnusableCacheError(DamagedCacheError):
-    """Damage that leaves no sample to serve. `validate` lists its problems."""
-
-    def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
-        super().__init__(message)
-        self.problems = problems or [Problem(".", message.rstrip("."))]
+# An Export reads a Dataset, which lies above this layer.
+AnyExport = TypeVar("AnyExport")
 
 
 class ForeignCache(ABC):
@@ -80,17 +73,17 @@ class ForeignCache(ABC):
 
 
 @dataclass(frozen=True)
-class ForeignFormat:
+class ForeignFormat(Generic[AnyExport]):
     """A name for `--from` and `--to`. An entry point of `speccache.formats` is a list of these.
 
     Attributes:
         open: Opens a folder of this format, or says why it cannot.
-        export: Writes one.
+        export: The subclass of `Export` that writes one.
         recognizes: Whether a folder, even a damaged one, is of this format. None for a variant
             that only `--from` chooses.
     """
 
     name: str
     open: Callable[[ForeignFolder], ForeignCache]
-    export: "type[Export] | None" = None
+    export: type[AnyExport] | None = None
     recognizes: Callable[[ForeignFolder], bool] | None = None

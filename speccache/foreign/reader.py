@@ -5,8 +5,7 @@ import dataclasses
 import os
 import shlex
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +13,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from speccache.checks.problem import Problem
-from speccache.errors import DamagedCacheError, DamagedFileError, UsageError
+from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError, Problem, UsageError
+from speccache.foreign.counting import count_lengths
 from speccache.foreign.declared import Declared, spell_layers
 from speccache.foreign.finding import open_foreign
 from speccache.foreign.folder import ForeignFolder
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.documents import Manifest, PlanSummary, Totals
-from speccache.format.fields import Field, Layer
+from speccache.format.fields import Layer
 from speccache.format.hashing import canonical_json, checksum, field_meaning
 from speccache.reading.head import Head
-from speccache.reading.reader import Reader
+from speccache.reading.reader import Reader, no_rows
 from speccache.reading.selection import Output
 from speccache.reading.sharing import Share
-from speccache.reading.tensors import as_array, to_tensor
+from speccache.reading.tensors import as_array
 from speccache.reporting import Reporter
 from speccache.writing.recipe import Recipe
 
@@ -36,8 +35,6 @@ HOW_TO_MEND = (
     "`speccache convert` keeps the sound samples and lists the others."
 )
 _ALL = slice(None)
-_SCAN_THREADS = 8
-_SCAN_BLOCK = 256
 # Rounding, and lossy compression, can lift a certain token a little over 0.
 _HIGHEST_LOGPROB = 0.5
 
@@ -51,11 +48,11 @@ class ForeignReader(Reader):
         self.name, self.head = self.folder.name, self.cache.head
         self.fields = Recipe(self.cache.fields, {}, target=self.cache.target).stored_fields()
         require_declared_layers(self, self.folder.declared)
-        self._empty = {field.name: _empty(field) for field in self.fields}
+        self._empty = {field.name: no_rows(field) for field in self.fields}
         export = self.folder.export
         if export and len(self) < export.samples and not self.cache.omissions:
             cause = f"has {len(self):,} samples, and `speccache convert` wrote {export.samples:,}"
-            self.cache.omissions.append(Problem(".", cause))
+            self.cache.omissions.append(Problem(WHOLE_CACHE, cause))
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -217,45 +214,9 @@ class ForeignReader(Reader):
 
     @cached_property
     def _counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each sample's tokens and supervised tokens: 0 of both, if they cannot be read."""
-        scan = cache(lambda: self._scan(np.zeros((2, len(self)), np.int64)))
-
-        def save(folder: Path) -> None:
-            np.save(folder / "counts.npy", scan())
-
-        counts = None
-        if len(self) > _SCAN_BLOCK:
-            kind = f"{self.format}-lengths-{self.folder.declared.pad_id}"
-            # Remembering them only saves time, so a home that cannot be written is no error.
-            with contextlib.suppress(OSError, ValueError, EOFError):
-                counts = np.load(self.folder.derive(kind, self.cache.files, save) / "counts.npy")
-        if counts is None or counts.shape != (2, len(self)):
-            counts = scan()
-        elif not scan.cache_info().currsize:
-            # A failure to read may have passed since.
-            counts = self._scan(counts)
-        if lost := np.count_nonzero(counts[0] == 0):
-            self.folder.reporter.warn(
-                f"{lost:,} samples of {self.name} cannot be read. `speccache validate` lists them."
-            )
-        counts.flags.writeable = False
-        return counts[0], counts[1]
-
-    def _scan(self, counts: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Fill in the samples whose length is 0."""
-        unknown = np.flatnonzero(counts[0] == 0)
-
-        def count(index: int) -> None:
-            with contextlib.suppress(DamagedFileError):
-                mask = self.read_fields(index, ())["loss_mask"].numpy()
-                counts[:, index] = len(mask), np.count_nonzero(mask)
-
-        with ThreadPoolExecutor(1 if self.cache.prefers_order else _SCAN_THREADS) as pool:
-            for start in range(0, len(unknown), _SCAN_BLOCK):
-                block = unknown[start : start + _SCAN_BLOCK].tolist()
-                list(pool.map(count, block))
-                self.folder.reporter.progress("count", start + len(block), len(unknown), "samples")
-        return counts
+        return count_lengths(
+            self.format, self.cache, lambda index: self.read_fields(index, ())["loss_mask"].numpy()
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         declared = self.folder.declared
@@ -287,11 +248,6 @@ def _reopen(path: Path, declared: Declared, digest: str) -> ForeignReader:
     if reader.digest != digest:
         raise DamagedCacheError(f"{path} holds another cache now. Open it as a new Dataset.")
     return reader
-
-
-def _empty(field: Field) -> torch.Tensor:
-    slots = [len(field.layers)] if field.layers else []
-    return to_tensor(field, np.empty((0, *slots, *field.shape), field.carrier))
 
 
 def _stored_names(outputs: Mapping[str, Output]) -> set[str]:

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from speccache.codecs.device import Codes
 from speccache.errors import DamagedCacheError
 from speccache.loading.caches import Caches
+from speccache.loading.collate import attention_mask, padding_value
 from speccache.loading.memory import Batch, Delivery, Destination
 from speccache.loading.order import Numbers
+from speccache.loading.packing import packed_filler, packed_layout, padded_lengths
 from speccache.loading.skipping import DamagedSamplesError, Skipper
-from speccache.reading.collate import attention_mask, padding_value
-from speccache.reading.packing import packed_filler, packed_layout, padded_lengths
 from speccache.reading.sharing import Readers, Share
 from speccache.reading.tensors import as_array
 

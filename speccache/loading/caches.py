@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
+from speccache.dataset import Dataset
 from speccache.errors import UsageError
 from speccache.format import paths
 from speccache.format.identity import differences
-from speccache.reading.dataset import Dataset
-from speccache.reading.folder import name_some
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reading.sharing import Share
+from speccache.reporting import name_some
 
 
 class Caches:

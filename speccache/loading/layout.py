@@ -3,18 +3,17 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from importlib import metadata
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 
+from speccache.dataset import Dataset
+from speccache.entry_points import LAYOUTS, load_plugins
 from speccache.errors import UsageError
 from speccache.format.fields import FIELD_ALIASES
 from speccache.loading.arguments import require_whole
-from speccache.plugins import LAYOUTS, load_plugin
-from speccache.reading.collate import pad_rows, padding_value
-from speccache.reading.dataset import Dataset
-from speccache.reading.packing import packed_filler
+from speccache.loading.collate import pad_rows, padding_value
+from speccache.loading.packing import packed_filler
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -109,7 +108,7 @@ class Layout(ABC):
 
 
 def collate_for(
-    dataset: Dataset, layout: str, max_length: int | None = None, **options: Any
+    dataset: Dataset, layout: str, *, max_length: int | None = None, **options: Any
 ) -> Layout:
     """Return a collate function that makes a trainer's batch of this dataset's samples.
 
@@ -154,10 +153,7 @@ def make_layout(
 
 
 def _find(name: str) -> type[Layout]:
-    registries = [
-        cast(Mapping[str, type[Layout]], load_plugin(LAYOUTS, package, "The set of layouts"))
-        for package in sorted(metadata.entry_points(group=LAYOUTS).names)
-    ]
+    registries: list[Mapping[str, type[Layout]]] = [*load_plugins(LAYOUTS, "The set of layouts")]
     matches = [found[name] for found in registries if isinstance(name, str) and name in found]
     if len(matches) > 1:
         raise UsageError(f"Several packages register the layout {name}. Uninstall all but one.")

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from speccache.dataset import Dataset
 from speccache.errors import UsageError
 from speccache.loading.arguments import require_whole
 from speccache.loading.assembly import Assembler
@@ -19,10 +20,9 @@ from speccache.loading.caches import Caches
 from speccache.loading.layout import Layout, make_layout
 from speccache.loading.memory import Destination, choose_device
 from speccache.loading.order import Mixture
+from speccache.loading.packing import padded_lengths
 from speccache.loading.schedule import Batching, Schedule
 from speccache.loading.skipping import Skipper
-from speccache.reading.dataset import Dataset
-from speccache.reading.packing import padded_lengths
 from speccache.writing.ranks import Rank
 
 _STATE_VERSION = 1

@@ -8,7 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from speccache.errors import UsageError
-from speccache.reading.folder import name_some
+from speccache.reporting import name_some
 
 Numbers = NDArray[np.int64]
 

@@ -24,7 +24,7 @@ from speccache.mending.outline import Outline
 from speccache.reading import folder
 from speccache.reading.cache import Cache
 from speccache.reading.description import ShardDescription, read_description
-from speccache.reporting import Reporter, format_bytes
+from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
 from speccache.writing import finish
@@ -96,7 +96,7 @@ def merge(
         transfers = _carry(store, files + shards, copy, reporter)
         if copy and (linked := [c.path for c in files + shards if store.count_names(c.path) > 1]):
             reporter.warn(
-                f"{folder.name_some(linked)} were hard links already, and were not copied. For "
+                f"{name_some(linked)} were hard links already, and were not copied. For "
                 "a cache that shares no file, give a new --out."
             )
         first = sources[0].manifest
@@ -139,7 +139,7 @@ def _require_free(store: Store, document: bytes) -> None:
         names = {*store.names(), *runs} - HARMLESS - {paths.STAGING}
         if not (names := names - {paths.RUNS} if store.kind(paths.RUNS) == "folder" else names):
             return
-        held = folder.name_some(sorted(names), 4)
+        held = name_some(sorted(names), 4)
     raise PreflightError(
         f"{store.name} holds {held}, and was left as it is. Give a new or empty folder as --out."
     )

@@ -77,8 +77,16 @@ def prepare_from_shard(survey: Survey, slot: Slot, plan: Plan, workshop: Store) 
                 mask = sample.column(survey.columns["loss_mask"]).astype(np.bool_)
                 # A generated answer is the supervised run at the end.
                 end = len(np.trim_zeros(~mask, "b")) if new_tokens else len(ids)
-                names = (record.source, record.attributes)
-                entries.append(Prompt(record.id, ids[:end], mask[:end], *names, new_tokens))
+                entries.append(
+                    Prompt(
+                        record.id,
+                        ids[:end],
+                        mask[:end],
+                        source=record.source,
+                        attributes=record.attributes,
+                        max_new_tokens=new_tokens,
+                    )
+                )
     except DamagedFileError:
         return False
     if sum(e.planned_length for e in entries if isinstance(e, Prompt)) != planned.tokens:
@@ -95,7 +103,7 @@ class Recapture(Capture):
         self._order = order
         stand_in = _NoData(order.tokenizer)
         make_source = None if order.needs_data else lambda settings, target: stand_in
-        super().__init__(settings, reporter, make_source=make_source)
+        super().__init__(settings, reporter=reporter, make_source=make_source)
         stand_in.others = {*self._recipe.identity, "seed", "fields", "dtype", "layers", TOKENS}
 
     def fill_order(self) -> None:

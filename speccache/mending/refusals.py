@@ -11,7 +11,7 @@ from speccache.mending.mender import Mender
 from speccache.mending.outline import Outline
 from speccache.mending.recapture import open_workshop
 from speccache.mending.settings import read_runs
-from speccache.reading import folder
+from speccache.reporting import name_some
 from speccache.storage import Store
 
 HOW_TO_SALVAGE = "To keep the sound samples in a new cache, give --salvage FOLDER."
@@ -63,6 +63,6 @@ def unobtainable(outline: Outline, lacking: list[str]) -> DamagedCacheError:
             "the cache again: it redoes only those files."
         )
     return DamagedCacheError(
-        f"{outline.store.name} lacks a sound {folder.name_some(lacking)}, which `speccache "
+        f"{outline.store.name} lacks a sound {name_some(lacking)}, which `speccache "
         f"capture` did not write and cannot write again. {remedy} {HOW_TO_SALVAGE}"
     )

@@ -36,7 +36,7 @@ from speccache.mending.settings import (
 )
 from speccache.mending.survey import Survey
 from speccache.reading import folder
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog
@@ -182,7 +182,7 @@ class _RepairJob:
             mender.take_from(backup, any_values=any_values)
         if backups and mender.wanted:
             self._reporter.warn(
-                f"--backup gave no sound {folder.name_some(mender.wanted)}"
+                f"--backup gave no sound {name_some(mender.wanted)}"
                 + " with the original values" * (not accept)
                 + "."
             )
@@ -198,7 +198,7 @@ class _RepairJob:
             workshops.collect(any_values=True)
         if mender.wanted:
             raise DamagedCacheError(
-                f"Capturing again gave no sound {folder.name_some(mender.wanted)}. Check the "
+                f"Capturing again gave no sound {name_some(mender.wanted)}. Check the "
                 f"disk, or give a copy with --backup. {HOW_TO_SALVAGE}"
             )
         with mender.new_manifest() as new:
@@ -277,7 +277,7 @@ class _RepairJob:
     def _warn_of_links(self) -> None:
         if shared := [path for path in self._result.damage if self._store.count_names(path) > 1]:
             self._reporter.warn(
-                f"Hard links to {folder.name_some(shared)} lie elsewhere, as after a merge, and "
+                f"Hard links to {name_some(shared)} lie elsewhere, as after a merge, and "
                 "stay damaged. Repair those caches too: --backup takes the files from this one."
             )
 

@@ -50,7 +50,7 @@ class Salvage:
 
 
 def salvage(
-    path: str | os.PathLike[str], out: str | os.PathLike[str], reporter: Reporter | None = None
+    path: str | os.PathLike[str], out: str | os.PathLike[str], *, reporter: Reporter | None = None
 ) -> Salvage:
     """Copy every sample that passes its checks into a new cache. The old one is not changed."""
     reporter = reporter or Reporter()
@@ -166,7 +166,7 @@ class _SoundSamples(PromptSource):
                 else:
                     place: JsonValue = [slot.path, number]
                     attributes = record.attributes | {_PLACE: place}
-                    yield Prompt(record.id, ids, mask, record.source, attributes)
+                    yield Prompt(record.id, ids, mask, source=record.source, attributes=attributes)
 
 
 def _lost(sample_id: str, slot: Slot, cause: str) -> Reject:

@@ -43,7 +43,7 @@ class Survey:
         """Read every byte, and return the first fault of each file that has one."""
         outline, store = self.outline, self.outline.store
         if outline.published:
-            problems = validate(store.address, reporter, meaning=False).problems
+            problems = validate(store.address, reporter=reporter, meaning=False).problems
             faults = {problem.file: problem.cause for problem in reversed(problems)}
             return dict(sorted(faults.items()))
         found = {path: outline.file_fault(path) for path in outline.files}

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from speccache.errors import (
@@ -27,6 +27,8 @@ from speccache.format.merged import MERGE, WITHDRAWN
 from speccache.format.model import FileEntry
 from speccache.storage import File, Store
 
+#: The name of our own format, for `--from` and `--to`.
+OURS = "speccache"
 HOW_TO_FINISH = (
     "Run the same `speccache capture`, `convert` or `merge` command again: it resumes where it "
     "stopped."
@@ -185,9 +187,3 @@ def as_damage(path: str) -> Iterator[None]:
         if error.errno not in (errno.EIO, errno.EBADMSG):
             raise
         raise DamagedFileError(path, f"cannot be read ({error.strerror})") from None
-
-
-def name_some(items: Iterable[object], most: int = 8) -> str:
-    names: Sequence[str] = [str(item) for item in items]
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

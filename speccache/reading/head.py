@@ -1,7 +1,7 @@
 """The target's embedding, final norm and LM head, and the arithmetic around them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import BinaryIO, Self
 
 import safetensors
@@ -14,6 +14,7 @@ from speccache.format.target import HeadInfo
 from speccache.reading import folder
 from speccache.reading.attachments import require_head_shapes
 from speccache.reading.cache import Cache
+from speccache.reading.logits import apply_head
 
 _TENSOR_NAMES = {
     "embedding": "embedding.weight",
@@ -33,28 +34,23 @@ class Head:
     info: HeadInfo
     embedding: torch.Tensor
     weight: torch.Tensor
+    _: KW_ONLY
     bias: torch.Tensor | None = None
     norm_weight: torch.Tensor | None = None
     norm_bias: torch.Tensor | None = None
 
     def logits(self, last_hidden: torch.Tensor) -> torch.Tensor:
         """Apply the head as the target does. The weights must be where `last_hidden` is."""
-        info = self.info
         if last_hidden.shape[-1:] != self.weight.shape[-1:]:
             raise UsageError(
                 f"The head takes last_hidden, of width {self.weight.shape[-1]}, "
                 f"but was given the shape {tuple(last_hidden.shape)}."
             )
-        if info.hidden_divisor != 1:
-            last_hidden = last_hidden / info.hidden_divisor
-        logits = functional.linear(last_hidden, self.weight, self.bias)[..., : info.num_logits]
-        if info.logit_multiplier != 1:
-            logits = logits * info.logit_multiplier
-        if info.logit_divisor != 1:
-            logits = logits / info.logit_divisor
-        if info.soft_cap is not None:
-            logits = torch.tanh(logits / info.soft_cap) * info.soft_cap
-        return logits
+
+        def linear(states: torch.Tensor) -> torch.Tensor:
+            return functional.linear(states, self.weight, self.bias)[..., : self.info.num_logits]
+
+        return apply_head(self.info, last_hidden, linear, torch.tanh)
 
     def normalize(self, prenorm: torch.Tensor) -> torch.Tensor:
         """Turn `last_hidden_prenorm` into `last_hidden`."""
@@ -85,7 +81,7 @@ class Head:
 
     def for_logits(self) -> Self:
         """Return only what `logits` needs, so that moving it leaves an untied embedding behind."""
-        return type(self)(self.info, self.weight, self.weight, self.bias)
+        return type(self)(self.info, self.weight, self.weight, bias=self.bias)
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
         moved = {name: tensor.to(device, dtype) for name, tensor in self.tensors().items()}
@@ -128,9 +124,9 @@ class Head:
             info,
             embedding,
             tensors.get("head.weight", embedding),
-            tensors.get("head.bias"),
-            tensors.get("norm.weight"),
-            tensors.get("norm.bias"),
+            bias=tensors.get("head.bias"),
+            norm_weight=tensors.get("norm.weight"),
+            norm_bias=tensors.get("norm.bias"),
         )
 
 

@@ -1,5 +1,6 @@
 """The index: a row per sample, so that opening a cache touches no shard."""
 
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -67,12 +68,16 @@ class Index:
         return shard, length, RecordPlace(offset, size, checksum.hex())
 
     @cached_property
-    def _locations(self) -> NDArray[np.void]:
+    def _locations(self) -> NDArray[Any]:
         # Every read asks, and one row of these is quicker than five Arrow scalars.
         rows = np.empty(len(self), list(_LOCATION.items()))
         for name, dtype in _LOCATION.items():
             rows[name] = self._array(name, np.dtype(dtype))
         return rows
+
+    def sources(self) -> tuple[str, ...]:
+        parts = self.table["source"].chunks
+        return tuple(sys.intern(name) for part in parts for name in part.to_pylist())
 
     def numbers(self, column: str) -> NDArray[np.int64]:
         """Return an integer column, read-only."""

@@ -15,6 +15,7 @@ from speccache.format.target import HeadInfo
 from speccache.reading.head import Head
 from speccache.reading.selection import Output
 from speccache.reading.sharing import Share
+from speccache.reading.tensors import to_tensor
 
 
 class Reader(ABC):
@@ -84,3 +85,9 @@ class Reader(ABC):
 
     def tokenizer_json(self) -> str | None:
         return None
+
+
+def no_rows(field: Field) -> torch.Tensor:
+    """Return a tensor of no tokens, which shows the dtype and shape in which a field is read."""
+    slots = [len(field.layers)] if field.layers else []
+    return to_tensor(field, np.empty((0, *slots, *field.shape), field.carrier))

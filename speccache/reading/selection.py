@@ -67,7 +67,7 @@ def _choose_fields(available: dict[str, Field], fields: Iterable[str] | str | No
     if fields is None:
         return list(available)
     names = ["input_ids", "loss_mask"]
-    for given in fields.split(",") if isinstance(fields, str) else fields:
+    for given in fields.replace(",", " ").split() if isinstance(fields, str) else fields:
         for name in (given,) if given in available else FIELD_ALIASES.get(given, (given,)):
             if name not in available:
                 lacks_norm = name == "last_hidden" and "last_hidden_prenorm" in available

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
 from speccache.errors import DamagedCacheError
-from speccache.foreign.declared import OURS
 from speccache.format import paths
 from speccache.format.description import SampleRecord
 from speccache.format.documents import Manifest
@@ -21,6 +19,7 @@ from speccache.format.fields import Column
 from speccache.reading.attachments import parse_config
 from speccache.reading.blocks import view_columns
 from speccache.reading.cache import Cache, OpenSample
+from speccache.reading.folder import OURS
 from speccache.reading.head import Head, read_head
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
@@ -62,8 +61,7 @@ class StoredReader(Reader):
         return tuple(self.cache.index.table["id"].to_pylist())
 
     def sources(self) -> tuple[str, ...]:
-        parts = self.cache.index.table["source"].chunks
-        return tuple(sys.intern(name) for part in parts for name in part.to_pylist())
+        return self.cache.index.sources()
 
     def read(
         self, index: int, outputs: Mapping[str, Output], tokens: slice

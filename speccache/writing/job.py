@@ -11,7 +11,7 @@ from speccache.format.documents import HeadDocument, Manifest, Plan, seal
 from speccache.format.identity import require_same
 from speccache.format.merged import MERGE
 from speccache.reading import folder
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
 from speccache.writing import finish
 from speccache.writing.planning import Planner, Preparation
@@ -121,7 +121,7 @@ class Job:
 
     def _awaited(self, plan: Plan) -> str:
         owned = [f"{n} (rank {self.rank.owner(n)})" for n in self.missing_shards(plan)]
-        return f"shards {folder.name_some(owned, 16)}" if owned else "rank 0 to write the manifest"
+        return f"shards {name_some(owned, 16)}" if owned else "rank 0 to write the manifest"
 
     @contextlib.contextmanager
     def _planned(

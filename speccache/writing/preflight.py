@@ -9,7 +9,7 @@ from speccache.format.documents import Plan
 from speccache.format.merged import REPAIR, SET_ASIDE
 from speccache.reading import folder
 from speccache.reading.description import read_description
-from speccache.reporting import format_bytes
+from speccache.reporting import format_bytes, name_some
 from speccache.storage import Store
 from speccache.writing.planning import Preparation
 from speccache.writing.prompts import Prompt
@@ -124,7 +124,7 @@ def find_plan(store: Store) -> Plan | None:
     if foreign:
         raise PreflightError(
             f"{store.name} holds something other than a speccache capture "
-            f"({folder.name_some(foreign, 4)}), and was left as it is. "
+            f"({name_some(foreign, 4)}), and was left as it is. "
             "Give a new or empty folder as --out."
         )
     return None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,7 @@ class Prompt:
     id: str
     input_ids: NDArray[np.integer]
     loss_mask: NDArray[np.bool_]
+    _: KW_ONLY
     source: str = ""
     #: Facts to keep in the sample's record, such as `finish_reason`.
     attributes: Mapping[str, JsonValue] = field(default_factory=dict)

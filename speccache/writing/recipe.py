@@ -1,7 +1,7 @@
 """What a producer will compute, stated before it loads anything."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from pydantic import JsonValue
 
@@ -29,6 +29,7 @@ class Recipe:
 
     fields: Sequence[Field]
     identity: Mapping[str, JsonValue]
+    _: KW_ONLY
     origin: Mapping[str, str] = field(default_factory=dict)
     target: TargetInfo | None = None
     target_config: str | None = None

@@ -25,8 +25,8 @@ def complete(prompt: Prompt, completion: Completion) -> Prompt:
         prompt.id,
         np.concatenate([prompt.input_ids, np.asarray(completion.token_ids)]),
         np.concatenate([prompt.loss_mask, np.ones(count, np.bool_)]),
-        prompt.source,
-        {**prompt.attributes, "finish_reason": completion.finish_reason},
+        source=prompt.source,
+        attributes={**prompt.attributes, "finish_reason": completion.finish_reason},
     )
 
 

@@ -162,7 +162,14 @@ def _decode(data: bytes) -> Iterator[Entry]:
         sample_id, source, attributes, max_new_tokens = json.loads(text)
         ids = np.frombuffer(data, np.uint32, length, tokens_at).astype(np.int64)
         mask = np.frombuffer(data, np.bool_, length, tokens_at + 4 * length).copy()
-        yield Prompt(sample_id, ids, mask, source, attributes, max_new_tokens)
+        yield Prompt(
+            sample_id,
+            ids,
+            mask,
+            source=source,
+            attributes=attributes,
+            max_new_tokens=max_new_tokens,
+        )
 
 
 def _hash_rows(hashes: bytearray, numbers: NDArray[np.int64]) -> str:

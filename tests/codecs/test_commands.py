@@ -7,6 +7,7 @@ import torch
 
 import speccache
 from speccache.format.codec import Codec
+from speccache.plugin import HeadInfo
 from speccache.reporting import format_bytes
 from tests.codecs.helpers import WIDTH, read, row_errors, states, write
 from tests.codecs.test_prefixes import PROMPTS
@@ -75,7 +76,7 @@ def test_a_size_that_rests_on_shared_prefixes_comes_with_the_size_without(tmp_pa
 
 def test_diff_gives_row_error_tvd_and_agreement(tmp_path):
     weight = torch.randn(VOCABULARY, WIDTH, generator=torch.Generator().manual_seed(0)) / 8
-    head = speccache.Head(speccache.HeadInfo(num_logits=VOCABULARY), weight, weight)
+    head = speccache.Head(HeadInfo(num_logits=VOCABULARY), weight, weight)
     for name, codec in (("raw", "raw"), ("lossy", "compact:10%")):
         write(tmp_path / name, make_prompts([200, 101]), codec, head=head)
     given, decoded = read(tmp_path / "raw"), read(tmp_path / "lossy")
@@ -96,7 +97,7 @@ def test_diff_gives_row_error_tvd_and_agreement(tmp_path):
 
 def test_diff_meets_all_positions_in_samples_of_one_length(tmp_path):
     weight = torch.eye(VOCABULARY, WIDTH)
-    head = speccache.Head(speccache.HeadInfo(num_logits=VOCABULARY), weight, weight)
+    head = speccache.Head(HeadInfo(num_logits=VOCABULARY), weight, weight)
 
     def certain(prompt, later_token):
         rows = torch.zeros(16, 2, WIDTH)

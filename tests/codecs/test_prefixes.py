@@ -8,6 +8,7 @@ import torch
 
 import speccache
 from speccache.codecs import prefixes
+from speccache.plugin import Reject
 from speccache.writing import coded_shard
 from tests.codecs.helpers import CODED, ERRORS, prompt, read, row_errors, shard_bytes, states, write
 from tests.core.test_spec import description_of
@@ -114,7 +115,7 @@ def test_a_shared_prefix_keeps_each_samples_own_mask_and_outlives_a_reject(tmp_p
     def first_is_nan(prompt):
         return states(prompt.input_ids) * (torch.nan if prompt.id == "bad" else 1)
 
-    entries = [speccache.Reject(id="row", reason="no answer"), *prompts]
+    entries = [Reject(id="row", reason="no answer"), *prompts]
     written = write(tmp_path, entries, "lossless", first_is_nan, max_reject_rate=1)
     assert all(map(same_bits, written[1:], read(tmp_path)))
     for sample, given in zip(speccache.Dataset(tmp_path), prompts[1:], strict=True):

@@ -8,6 +8,7 @@ import pytest
 
 import speccache
 from speccache import DamagedCacheError, SpeccacheError
+from speccache.plugin import Reject
 from speccache.writing import shard_sink
 from tests.support import caches
 from tests.support.caches import (
@@ -35,7 +36,7 @@ FILES = [
 
 
 def write(folder):
-    entries = [*make_prompts(LENGTHS), speccache.Reject(id="bad", reason="no answer")]
+    entries = [*make_prompts(LENGTHS), Reject(id="bad", reason="no answer")]
     return write_cache(
         folder, entries, caches.hidden() + caches.topk(), head=make_head(), shard_tokens=8
     )

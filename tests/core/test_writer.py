@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import speccache
-from speccache import CaptureError, Dataset, Field, Prompt, Reject, UsageError, Writer
+from speccache import CaptureError, Dataset, Field, Prompt, UsageError, Writer
+from speccache.plugin import Reject
 from speccache.writing import planning, shard_writer
 from speccache.writing import writer as writer_module
 from speccache.writing.background import BackgroundQueue

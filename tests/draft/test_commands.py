@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import speccache
+from speccache.plugin import Terminal, load_config
 from speccache_draft.config import derive_sizes
 from speccache_draft.dspark import DSpark, DSparkConfig
 from speccache_draft.optimizer import learning_rate
@@ -61,7 +62,7 @@ def test_an_interrupted_run_goes_on_from_its_last_checkpoint(space, tmp_path, mo
 
     space.train("dspark", tmp_path / "whole", max_steps=4)
     with monkeypatch.context() as patch:
-        patch.setattr(speccache.Terminal, "progress", interrupt)
+        patch.setattr(Terminal, "progress", interrupt)
         space.train("dspark", tmp_path / "cut", max_steps=4, save_every=2, code=130)
     assert space.train("dspark", tmp_path / "cut", max_steps=4)["steps_run"] == 2
     torch.testing.assert_close(
@@ -192,9 +193,9 @@ def test_flags_win_over_a_config_file(space, tmp_path):
 
 def test_the_glm_config_fits_the_schema_and_its_comment(space):
     examples = REPOSITORY / "examples"
-    values = speccache.load_config(examples / "drafts" / "glm-5.2-dspark.yaml", TrainSettings)
+    values = load_config(examples / "drafts" / "glm-5.2-dspark.yaml", TrainSettings)
     settings = TrainSettings.parse(values).with_defaults()
-    capture = speccache.load_config(examples / "configs" / "glm-5.2.yaml")
+    capture = load_config(examples / "configs" / "glm-5.2.yaml")
     assert (settings.cache, settings.max_length) == (capture["out"], capture["max_length"])
     dataset = speccache.Dataset(space.cache)
     with torch.device("meta"):

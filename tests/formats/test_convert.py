@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import speccache
 from speccache import Field, PreflightError
+from speccache.plugin import Reject
 from speccache_peers.formats import writing
 from tests.formats.helpers import (
     EXPORTING,
@@ -36,7 +37,7 @@ def test_a_copy_keeps_the_digest_the_names_and_the_target(tmp_path):
         for number, prompt in enumerate(make_prompts([4, 300, 1]))
     ]
     fields = [*hidden(layers=(2, "final", -1)), *caches.topk(), Field(name="extra", dtype="uint16")]
-    rejected = speccache.Reject(id="r", reason="too long")
+    rejected = Reject(id="r", reason="too long")
     options = {"head": caches.make_head(), "identity": {"weights": {"a": "1"}}, "seed": 3}
     write_cache(tmp_path / "a", [*prompts, rejected], fields, **options)
     report = run_json("convert", tmp_path / "a", tmp_path / "b", "--shard-tokens", 5)

@@ -165,7 +165,7 @@ def test_opening_reads_one_file_and_lengths_are_counted_once(tmp_path, monkeypat
         shutil.copy(theirs / "rows_0-2000/data_1.ckpt", theirs / f"rows_0-2000/data_{number}.ckpt")
     loads, load = [], torch_files._load
     monkeypatch.setattr(torch_files, "_load", lambda *given: loads.append(1) or load(*given))
-    monkeypatch.setattr("speccache.foreign.reader._SCAN_BLOCK", 5)
+    monkeypatch.setattr("speccache.foreign.counting._SCAN_BLOCK", 5)
     dataset = speccache.Dataset(theirs, **LAYERS)
     assert len(loads) == 1
     assert dataset.lengths.sum() == speccache.Dataset(theirs, **LAYERS).lengths.sum() == 47
@@ -186,7 +186,7 @@ def test_only_unreadable_samples_are_counted_again(tmp_path, monkeypatch):
         return load(path, whole)
 
     monkeypatch.setattr(torch_files, "_load", flaky_load)
-    monkeypatch.setattr("speccache.foreign.reader._SCAN_BLOCK", 2)
+    monkeypatch.setattr("speccache.foreign.counting._SCAN_BLOCK", 2)
     assert speccache.Dataset(theirs, **LAYERS).lengths.tolist() == [3, 0, 5]
     dataset = speccache.Dataset(theirs, **LAYERS)
     loads.clear()

@@ -131,9 +131,10 @@ def test_one_rank_decodes_while_the_others_wait(tmp_path, monkeypatch):
 def test_a_rank_takes_over_from_one_that_was_killed(tmp_path):
     save(tmp_path / "dump" / "a.jsonl", [record()] * 3)
     dying = (
-        "import os, sys, pathlib, speccache; dump = pathlib.Path(sys.argv[1]); "
-        "said = speccache.Declared(local_cache=sys.argv[2]); "
-        "speccache.ForeignFolder('', dump, said).derive("
+        "from speccache.foreign.folder import Declared, ForeignFolder; "
+        "import os, sys, pathlib; dump = pathlib.Path(sys.argv[1]); "
+        "said = Declared(local_cache=sys.argv[2]); "
+        "ForeignFolder('', dump, said).derive("
         "'modelopt-sparse-1', ['a.jsonl'], lambda out: os._exit(9))"
     )
     with python("-c", dying, tmp_path / "dump", tmp_path / "decoded") as process:

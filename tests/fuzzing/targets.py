@@ -12,11 +12,12 @@ import xxhash
 
 import speccache
 from speccache import SpeccacheError
-from speccache.checks.samples import open_samples
-from speccache.checks.summary import inspect_sample
+from speccache.checks.opening import open_samples
+from speccache.checks.sample_text import inspect_sample
 from speccache.format.codec import CODECS
 from speccache.format.documents import Manifest, unseal
 from speccache.format.fields import columns_of
+from speccache.plugin import PromptSource, Reject
 from speccache.reading.blocks import check_record
 from speccache.reading.cache import OpenSample
 from speccache.reading.description import read_description
@@ -33,7 +34,7 @@ _TOKENIZER = (
 )
 
 
-class _Source(speccache.PromptSource):
+class _Source(PromptSource):
     def identify(self, pinned):
         return {"engine": "none"}
 
@@ -41,7 +42,7 @@ class _Source(speccache.PromptSource):
         padded = (
             replace(p, attributes={"pad": " " * 200}) for p in caches.make_prompts([5, 270, 3])
         )
-        return iter([*padded, speccache.Reject(id="bad", reason="no answer")])
+        return iter([*padded, Reject(id="bad", reason="no answer")])
 
     def tokenizer_json(self):
         return _TOKENIZER

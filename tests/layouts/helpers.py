@@ -4,6 +4,7 @@ import torch
 
 import speccache
 from speccache import Field
+from speccache.plugin import PromptSource, TargetInfo, TokenizerInfo
 from tests.support.caches import (
     VOCABULARY,
     WIDTH,
@@ -15,10 +16,8 @@ from tests.support.caches import (
 )
 
 PAD = 7
-TARGET = speccache.TargetInfo(
-    model_type="toy", num_layers=12, hidden_size=WIDTH, vocab_size=VOCABULARY
-)
-TOKENIZER = speccache.TokenizerInfo(size=VOCABULARY, pad_id=PAD, eos_ids=(3,))
+TARGET = TargetInfo(model_type="toy", num_layers=12, hidden_size=WIDTH, vocab_size=VOCABULARY)
+TOKENIZER = TokenizerInfo(size=VOCABULARY, pad_id=PAD, eos_ids=(3,))
 
 
 def prenorm(dtype="bfloat16", width=WIDTH):
@@ -41,7 +40,7 @@ def every_field(dtype="bfloat16", layers=(1, 5, 8)):
     return hidden(dtype, layers) + prenorm(dtype) + policy() + routes(num_experts=64)
 
 
-class Source(speccache.PromptSource):
+class Source(PromptSource):
     def __init__(self, prompts, tokenizer):
         self.prompts, self.tokenizer = prompts, tokenizer
 

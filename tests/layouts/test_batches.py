@@ -54,7 +54,7 @@ def assert_as_by_hand(batch, expected):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_the_loader_and_the_collate_function_give_the_trainers_batch(dataset, name, max_length):
     loader = Loader(dataset, 3, False, 0, max_length, name, layout_options=options_of(name))
-    collate = collate_for(dataset, name, max_length, **options_of(name))
+    collate = collate_for(dataset, name, max_length=max_length, **options_of(name))
     groups = [range(first, min(first + 3, len(LENGTHS))) for first in range(0, len(LENGTHS), 3)]
     for batch, numbers in zip(loader, groups, strict=True):
         expected = batch_by_hand(name, dataset, numbers, max_length)

@@ -6,14 +6,15 @@ from safetensors.torch import load_file
 
 import speccache
 from speccache import Dataset, Loader, Prompt, collate_for
+from speccache.plugin import HeadInfo, TargetInfo, TokenizerInfo
 from tests.layouts.helpers import differing, flatten, policy, prenorm, routes, write
 from tests.support.caches import REPOSITORY, hidden
 
 FIXTURES = REPOSITORY.parent / "shared/fixtures"
 pytestmark = pytest.mark.skipif(not FIXTURES.is_dir(), reason=f"{FIXTURES} is absent")
 
-TARGET = speccache.TargetInfo(model_type="llama", num_layers=8, hidden_size=16, vocab_size=96)
-TOKENIZER = speccache.TokenizerInfo(size=96, pad_id=1, eos_ids=(2,))
+TARGET = TargetInfo(model_type="llama", num_layers=8, hidden_size=16, vocab_size=96)
+TOKENIZER = TokenizerInfo(size=96, pad_id=1, eos_ids=(2,))
 HIDDEN = hidden(layers=(1, 3, 5), width=16)
 LENGTHS = [13, 17, 11]
 LAYERS = {"source_layers": [1, 3, 5]}
@@ -41,7 +42,9 @@ def recorded(fixture, file="batch"):
 
 def batches(dataset, name, max_length=None, **options):
     loader = Loader(dataset, 3, False, 0, max_length, name, layout_options=options)
-    collated = collate_for(dataset, name, max_length, **options)([dataset[n] for n in range(3)])
+    collated = collate_for(dataset, name, max_length=max_length, **options)(
+        [dataset[n] for n in range(3)]
+    )
     return [flatten(next(iter(loader))), flatten(collated)]
 
 
@@ -77,7 +80,7 @@ def test_automodel_dspark(tmp_path):
 
 def test_automodel_eagle3(tmp_path):
     teacher = load_file(FIXTURES / "teacher.safetensors")
-    info = speccache.HeadInfo(num_logits=96)
+    info = HeadInfo(num_logits=96)
     head = speccache.Head(info, teacher["embed_tokens.weight"], teacher["lm_head.weight"])
     # Its own cache has no final state. The DSpark one has that of the same samples.
     tensors = expected("automodel_dspark") | expected("automodel_eagle3")

@@ -130,9 +130,9 @@ def test_dflash_needs_two_adjacent_supervised_tokens(cache):
     sample = dataset[0]
     sample["loss_mask"][:] = False
     sample["loss_mask"][[1, 3, 4]] = True
-    assert collate_for(dataset, "specforge-dflash", 5)([sample])["loss_mask"].sum() == 3
+    assert collate_for(dataset, "specforge-dflash", max_length=5)([sample])["loss_mask"].sum() == 3
     with pytest.raises(UsageError, match=r"none before max_length.*check_masks=False"):
-        collate_for(dataset, "specforge-dflash", 4)([sample])
+        collate_for(dataset, "specforge-dflash", max_length=4)([sample])
 
 
 def test_a_collate_function_takes_a_list_of_its_datasets_samples(cache):

@@ -4,11 +4,12 @@ import torch
 
 import speccache
 from speccache import Field, Prompt
+from speccache.plugin import HeadInfo, Norm, PromptSource, TargetInfo
 
 ALL_FIELDS = "aux,last,prenorm,topk"
 
 
-class _Source(speccache.PromptSource):
+class _Source(PromptSource):
     def __init__(self, prompts, tokenizer, tokenizer_json=None):
         self.prompts, self.tokenizer, self._json = prompts, tokenizer, tokenizer_json
 
@@ -30,7 +31,7 @@ def write(
             sample.get("id", f"s{n}"),
             sample["input_ids"].numpy(),
             sample["loss_mask"].numpy(),
-            sample.get("source", ""),
+            source=sample.get("source", ""),
         )
         for n, sample in enumerate(samples)
     ]
@@ -103,7 +104,7 @@ def write_oracle(folder, *, kind="raw", count=16, length=80):
     random, vocabulary, width = torch.Generator().manual_seed(0), 500, 64
     weight = (torch.randn(vocabulary, width, generator=random) / 5).bfloat16()
     gain = (1 + torch.randn(width, generator=random) / 4).bfloat16()
-    info = speccache.HeadInfo(num_logits=vocabulary, norm=speccache.Norm(kind="rms", epsilon=1e-6))
+    info = HeadInfo(num_logits=vocabulary, norm=Norm(kind="rms", epsilon=1e-6))
     head = speccache.Head(info, weight, weight, norm_weight=gain)
     samples = []
     for _ in range(count):
@@ -130,7 +131,5 @@ def write_oracle(folder, *, kind="raw", count=16, length=80):
         Field(name="topk_ids", dtype="uint16", shape=(20,)),
         Field(name="topk_logprobs", dtype="float16", shape=(20,), attributes=attributes),
     ]
-    target = speccache.TargetInfo(
-        model_type="oracle", num_layers=2, hidden_size=width, vocab_size=vocabulary
-    )
+    target = TargetInfo(model_type="oracle", num_layers=2, hidden_size=width, vocab_size=vocabulary)
     return write(folder, samples, fields, target, head)

@@ -103,7 +103,7 @@ def test_the_entropy_is_the_teachers(oracle, tmp_path):
 
 
 def test_a_chosen_sample_comes_first_and_many_sources_are_summed(tmp_path):
-    prompts = [speccache.Prompt(f"s{n}", [1], [n % 2], f"source {n}") for n in range(40)]
+    prompts = [speccache.Prompt(f"s{n}", [1], [n % 2], source=f"source {n}") for n in range(40)]
     caches.write_cache(tmp_path / "cache", prompts, head=caches.make_head())
     found = survey(tmp_path / "cache", tmp_path, "--sample", -2)
     assert [sample["index"] for sample in found["samples"]][:2] == [38, 0]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import speccache
-from speccache.checks.teacher import Teacher
+from speccache.checks.teacher.settings import Teacher
 from tests.meaning.helpers import ALL_FIELDS, NO_TOPK, causes, rewrite, shift, without
 from tests.support.caches import REPOSITORY
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import speccache
-from speccache.checks.teacher import Teacher
+from speccache.checks.teacher.settings import Teacher
 from tests.meaning.helpers import NO_TOPK, causes, rewrite, shift, without
 from tests.support import caches
 from tests.support.commands import run, run_json
@@ -152,7 +152,9 @@ def test_a_fault_in_a_samples_end_alone(named):
 
 def test_a_cached_head_of_another_model(named, cache):
     head = speccache.Dataset(cache).head
-    other = speccache.Head(head.info, head.embedding, head.weight.flip(0), None, head.norm_weight)
+    other = speccache.Head(
+        head.info, head.embedding, head.weight.flip(0), bias=None, norm_weight=head.norm_weight
+    )
     (cause,) = named(head=other)
     assert cause.startswith("the cached head is another model's")
 
@@ -231,7 +233,7 @@ def test_a_float32_cache_is_held_to_its_own_precision(model, rows, tmp_path):
     ],
 )
 def test_a_mistake_is_told_before_any_shard_is_read(cache, monkeypatch, flags, words):
-    monkeypatch.setattr("speccache.checks.validation._Validator", None)
+    monkeypatch.setattr("speccache.checks.validation.IntegrityCheck", None)
     assert words in run_json("validate", cache, *flags, code=2)["error"]
 
 
@@ -284,6 +286,6 @@ def test_a_merge_of_two_revisions_asks_for_one(tmp_path, monkeypatch):
             for (planned,) in writer.batches():
                 writer.write(planned, caches.make_values(made.fields, planned))
     speccache.merge([tmp_path / "abc", tmp_path / "def"], tmp_path / "both")
-    monkeypatch.setattr("speccache.checks.teacher_run.TeacherRuns.recipe", recipe)
+    monkeypatch.setattr("speccache.checks.teacher.runs.TeacherRuns.recipe", recipe)
     with pytest.raises(AskedError, match=r"^abc$"):
         speccache.validate(tmp_path / "both", teacher="org/model")

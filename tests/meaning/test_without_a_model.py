@@ -7,7 +7,7 @@ import torch
 
 import speccache
 from speccache.checks.head_arrays import HeadArrays
-from speccache.checks.samples import open_samples
+from speccache.checks.opening import open_samples
 from tests.meaning.helpers import (
     ALL_FIELDS,
     NO_TOPK,
@@ -198,6 +198,8 @@ def test_a_head_of_other_sizes_is_a_problem_and_no_crash(oracle, tmp_path, monke
     monkeypatch.setattr("speccache.writing.finish.head_fits", lambda *arguments: True)
     head = speccache.Dataset(oracle).head
     rewrite(
-        oracle, tmp_path, head=speccache.Head(head.info, head.weight, head.weight, head.norm_weight)
+        oracle,
+        tmp_path,
+        head=speccache.Head(head.info, head.weight, head.weight, bias=head.norm_weight),
     )
     assert causes(tmp_path) == ["its tensors do not have the manifest's sizes"]

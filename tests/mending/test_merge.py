@@ -6,6 +6,7 @@ import pytest
 
 import speccache
 from speccache import DamagedCacheError, IdentityError, IncompleteCacheError, PreflightError
+from speccache.plugin import Reject
 from tests.mending import toy
 from tests.mending.toy import SHARDS, damage_state
 from tests.support import caches
@@ -30,7 +31,7 @@ def test_a_merge_is_what_one_capture_of_all_would_be(tmp_path):
     options = {"fields": caches.hidden() + caches.topk(), "head": caches.make_head()}
     write_cache(tmp_path / "whole", prompts, **options)
     for name, part in zip("abc", (prompts[:1], prompts[1:4], prompts[4:]), strict=True):
-        entries = [*part, speccache.Reject(id=name, reason="bad")]
+        entries = [*part, Reject(id=name, reason="bad")]
         write_cache(tmp_path / name, entries, shard_tokens=10, **options)
     run("merge", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "ab")
     report = run_json("merge", tmp_path / "ab", tmp_path / "c", "--out", tmp_path / "abc")

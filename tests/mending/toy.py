@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import speccache
-from speccache import Reject, UsageError
+from speccache import UsageError
+from speccache.plugin import Producer, PromptSource, Reject, hidden_fields
 from speccache.reading.cache import Cache
 from tests.support import caches
 from tests.support.caches import flip_bit
@@ -37,11 +38,11 @@ def _sha256(text):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-class ToyProducer(speccache.Producer):
+class ToyProducer(Producer):
     def __init__(self, settings):
         ENGINE.settings.append(settings)
         self.recipe = speccache.Recipe(
-            speccache.hidden_fields(settings, caches.TARGET, "bfloat16"),
+            hidden_fields(settings, caches.TARGET, "bfloat16"),
             {"weights": _sha256(_read(settings.model)), "engine_options": settings.engine_options},
             origin={"model": settings.model},
             target=caches.TARGET,
@@ -62,7 +63,7 @@ class ToyProducer(speccache.Producer):
             yield Reject(id="", reason="spoilt") if prompt.id == ENGINE.spoils else values
 
 
-class ToySource(speccache.PromptSource):
+class ToySource(PromptSource):
     def __init__(self, settings):
         self._text = _read(settings.data[0])
         self._options = settings.template_options

@@ -5,7 +5,8 @@ import torch
 from tokenizers import Tokenizer, models
 
 import speccache
-from speccache import Field, Head, HeadInfo, Prompt, PromptSource, Recipe, TargetInfo, TokenizerInfo
+from speccache import Field, Head, Prompt, Recipe
+from speccache.plugin import HeadInfo, PromptSource, TargetInfo, TokenizerInfo
 
 TOKENS, ROWS, WIDTH, K = 20, 24, 8, 5
 TEMPERATURE, TOP_P = 0.7, 0.85

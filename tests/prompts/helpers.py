@@ -17,7 +17,8 @@ from tokenizers import (
     trainers,
 )
 
-from speccache import CaptureSettings, Prompt, Reject, Reporter, TargetInfo
+from speccache import CaptureSettings, Prompt, Reporter
+from speccache.plugin import Reject, TargetInfo
 from speccache_prompts import make_source
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"

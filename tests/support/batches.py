@@ -15,7 +15,7 @@ def source_of(number):
 
 def numbered_prompts(lengths, first=0):
     return [
-        Prompt(f"s{n}", np.full(length, n), np.arange(length) % 2 == 0, source_of(n))
+        Prompt(f"s{n}", np.full(length, n), np.arange(length) % 2 == 0, source=source_of(n))
         for n, length in enumerate(lengths, first)
     ]
 

@@ -10,12 +10,11 @@ import xxhash
 
 import speccache
 from speccache import Field, Prompt
+from speccache.plugin import HeadInfo, Norm, TargetInfo
 
 REPOSITORY = Path(__file__).parents[2]
 VOCABULARY, WIDTH = 50, 8
-TARGET = speccache.TargetInfo(
-    model_type="toy", num_layers=4, hidden_size=WIDTH, vocab_size=VOCABULARY
-)
+TARGET = TargetInfo(model_type="toy", num_layers=4, hidden_size=WIDTH, vocab_size=VOCABULARY)
 
 
 def hidden(dtype="bfloat16", layers=(0, 2), width=WIDTH):
@@ -39,7 +38,7 @@ def make_prompts(lengths, seed=0):
             f"s{number}",
             random.integers(0, VOCABULARY, length),
             random.random(length) < 0.5,
-            f"src{number % 2}",
+            source=f"src{number % 2}",
         )
         for number, length in enumerate(lengths)
     ]
@@ -71,7 +70,7 @@ def make_values(fields, prompt):
 def make_head(seed=0, width=WIDTH):
     generator = torch.Generator().manual_seed(seed)
     embedding = torch.randn(VOCABULARY, width, generator=generator).bfloat16()
-    info = speccache.HeadInfo(num_logits=VOCABULARY, norm=speccache.Norm(kind="rms", epsilon=1e-6))
+    info = HeadInfo(num_logits=VOCABULARY, norm=Norm(kind="rms", epsilon=1e-6))
     return speccache.Head(info, embedding, embedding, norm_weight=embedding[0] + 2)
 
 

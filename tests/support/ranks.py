@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 _SLOW_IMPORTS = [
-    "speccache.reading.dataset",
+    "speccache.dataset",
     "speccache_forward.producer",
     "speccache_forward.sharding",
     "speccache_forward.streaming",

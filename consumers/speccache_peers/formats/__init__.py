@@ -1,6 +1,6 @@
 """Other tools' cache formats, read in place and written. One module a tool."""
 
-from speccache import ForeignFormat
+from speccache.plugin import ForeignFormat
 from speccache_peers.formats import (
     automodel,
     automodel_export,

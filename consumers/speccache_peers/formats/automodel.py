@@ -11,17 +11,15 @@ import pydantic
 import torch
 from pydantic import PositiveInt
 
-from speccache import (
+from speccache import Head, IncompleteCacheError, UsageError
+from speccache.plugin import (
     DamagedFileError,
     ForeignCache,
     ForeignFolder,
-    Head,
     HeadInfo,
-    IncompleteCacheError,
     Problem,
     TargetInfo,
     TokenizerInfo,
-    UsageError,
 )
 from speccache_peers.formats.reading import (
     FloatType,

@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from speccache import Export, ExportSource, Layout, Part, collate_for
+from speccache import collate_for
+from speccache.plugin import Export, ExportSource, Layout, Part
 from speccache_peers.formats import writing
 from speccache_peers.formats.automodel import DTYPES, KEYS, LENGTHS, MANIFEST, WEIGHTS, shard_name
 from speccache_peers.formats.tensor_files import Shapes, TensorWriter, write_tensors
@@ -215,7 +216,7 @@ class Eagle3(_Sharded):
         return collate_for(
             self.source.dataset,
             "automodel-eagle3",
-            self._length,
+            max_length=self._length,
             pad_id=self._pad_id,
             selected_token_ids=self._selected,
         )

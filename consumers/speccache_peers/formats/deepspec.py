@@ -11,13 +11,13 @@ import pydantic
 import torch
 from numpy.typing import NDArray
 
-from speccache import (
+from speccache import IncompleteCacheError
+from speccache.plugin import (
     DamagedFileError,
     Export,
     ExportSource,
     ForeignCache,
     ForeignFolder,
-    IncompleteCacheError,
     Part,
 )
 from speccache_peers.formats import writing

@@ -13,7 +13,8 @@ import torch
 import yaml
 from numpy.typing import NDArray
 
-from speccache import (
+from speccache import UsageError
+from speccache.plugin import (
     DamagedFileError,
     Export,
     ExportSource,
@@ -23,7 +24,6 @@ from speccache import (
     Problem,
     TokenizerInfo,
     UnusableCacheError,
-    UsageError,
 )
 from speccache_peers.formats import writing
 from speccache_peers.formats.distillkit_codec import Config, decode_values, pack_bits, unpack_bits

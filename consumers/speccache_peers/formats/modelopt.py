@@ -7,7 +7,8 @@ from urllib.parse import quote, unquote
 
 import torch
 
-from speccache import DamagedFileError, Export, ExportSource, ForeignFolder, Part, UsageError
+from speccache import UsageError
+from speccache.plugin import DamagedFileError, Export, ExportSource, ForeignFolder, Part
 from speccache_peers.formats import writing
 from speccache_peers.formats.reading import Layer, first_readable, require_files, starts_with_any_of
 from speccache_peers.formats.torch_files import SampleFile, TorchFilesCache

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from speccache import Export, ExportSource, ForeignCache, ForeignFolder, Part, open_text
+from speccache.plugin import Export, ExportSource, ForeignCache, ForeignFolder, Part, open_text
 from speccache_peers.formats import writing
 from speccache_peers.formats.reading import require_files, topk_fields
 from speccache_peers.formats.sparse_decoding import Decoded, open_shard

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from speccache import DamagedFileError
+from speccache.plugin import DamagedFileError
 
 _KEPT_BATCHES = 8
 

@@ -9,16 +9,8 @@ import numpy as np
 import pydantic
 import torch
 
-from speccache import (
-    DamagedFileError,
-    Field,
-    ForeignFolder,
-    NotACacheError,
-    Problem,
-    UnusableCacheError,
-    UsageError,
-    open_text,
-)
+from speccache import Field, NotACacheError, UsageError
+from speccache.plugin import DamagedFileError, ForeignFolder, Problem, UnusableCacheError, open_text
 
 Layer = int | Literal["final"]
 FloatType = Literal["bfloat16", "float16", "float32"]

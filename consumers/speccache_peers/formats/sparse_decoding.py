@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 import xxhash
 
-from speccache import DamagedFileError, ForeignFolder, Problem, UnusableCacheError, open_text
+from speccache.plugin import DamagedFileError, ForeignFolder, Problem, UnusableCacheError, open_text
 from speccache_peers.formats.sparse_records import BadRecordError, Record, parse_record
 
 _VALUES, _INDEX, _SUMMARY = "values.bin", "index.npy", "summary.json"

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from speccache import DamagedFileError, Export, ExportSource, ForeignFolder, Part, Problem
+from speccache.plugin import DamagedFileError, Export, ExportSource, ForeignFolder, Part, Problem
 from speccache_peers.formats import writing
 from speccache_peers.formats.reading import (
     first_readable,

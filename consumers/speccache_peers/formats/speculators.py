@@ -12,13 +12,13 @@ import pydantic
 import torch
 import xxhash
 
-from speccache import (
+from speccache import IncompleteCacheError
+from speccache.plugin import (
     DamagedFileError,
     Export,
     ExportSource,
     ForeignCache,
     ForeignFolder,
-    IncompleteCacheError,
     Part,
     Problem,
 )

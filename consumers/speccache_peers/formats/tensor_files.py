@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import safetensors
 import torch
 
-from speccache import DamagedFileError
+from speccache.plugin import DamagedFileError
 from speccache_peers.formats.writing import write_tensor
 
 _DTYPES = {

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from speccache import DamagedFileError, ForeignCache, UsageError
+from speccache import UsageError
+from speccache.plugin import DamagedFileError, ForeignCache
 from speccache_peers.formats.reading import (
     Layer,
     declared_layers,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from speccache import ExportSource, Part
+from speccache.plugin import ExportSource, Part
 from speccache_objectives import DraftVocabulary
 from speccache_peers.formats.reading import Layer
 

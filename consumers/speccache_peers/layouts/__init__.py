@@ -1,6 +1,6 @@
 """The batch that each peer's trainer takes."""
 
-from speccache import Layout
+from speccache.plugin import Layout
 from speccache_peers.layouts import automodel, deepspec, modelopt, nemo_rl, specforge, speculators
 
 LAYOUTS: dict[str, type[Layout]] = {

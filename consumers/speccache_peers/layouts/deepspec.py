@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from speccache import Layout
+from speccache.plugin import Layout
 from speccache_peers.layouts.layers import require_ascending, require_numbered
 from speccache_peers.layouts.rows import Rows, real_tokens
 

@@ -1,6 +1,6 @@
 """Refusing layers that a peer's draft would train on, and never be given in serving."""
 
-from speccache import Layout
+from speccache.plugin import Layout
 
 
 def require_numbered(layout: Layout) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from speccache import Layout
+from speccache.plugin import Layout
 from speccache_peers.layouts.rows import Rows, choose_pad_id, real_tokens
 
 

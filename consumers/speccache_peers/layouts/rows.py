@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from speccache import Layout
+from speccache.plugin import Layout
 
 Rows = dict[str, torch.Tensor]
 

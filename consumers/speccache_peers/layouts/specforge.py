@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from speccache import Layout
+from speccache.plugin import Layout
 from speccache_peers.layouts.layers import require_ascending, require_numbered, require_three
 from speccache_peers.layouts.rows import Rows, last_tokens, real_tokens
 

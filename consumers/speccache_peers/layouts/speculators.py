@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from speccache import Layout
+from speccache.plugin import Layout
 from speccache_peers.layouts.layers import require_ascending, require_numbered
 from speccache_peers.layouts.rows import Rows
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from speccache import CaptureSettings, UsageError, read_text
+from speccache import CaptureSettings, UsageError
+from speccache.plugin import read_text
 from speccache_prompts.faults import BadRow, first_line, require
 from speccache_prompts.tokenizer import Tokenizer
 

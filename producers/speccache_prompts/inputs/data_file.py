@@ -9,7 +9,8 @@ from typing import BinaryIO, cast
 
 import pyarrow as pa
 
-from speccache import UsageError, open_text
+from speccache import UsageError
+from speccache.plugin import open_text
 from speccache_prompts.faults import first_line
 from speccache_prompts.inputs.json_stream import json_records
 from speccache_prompts.inputs.records import Record

@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from speccache import UsageError, file_sha256
+from speccache import UsageError
+from speccache.plugin import file_sha256
 from speccache_prompts.faults import first_line, require
 from speccache_prompts.inputs.records import Record
 from speccache_prompts.inputs.tables import BATCH_ROWS, table_records

@@ -3,7 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from speccache import UsageError, file_sha256
+from speccache import UsageError
+from speccache.plugin import file_sha256
 from speccache_prompts.inputs.data_set import DataSetSplit
 from speccache_prompts.inputs.records import Input
 

@@ -14,10 +14,10 @@ from speccache.checks.dataset_samples import head_arrays, plain
 from speccache.checks.gaps import Excerpt
 from speccache.checks.head_arrays import HeadArrays
 from speccache.checks.samples import Rows, Samples
-from speccache.checks.teacher import Teacher
+from speccache.checks.teacher.settings import Teacher
+from speccache.entry_points import PRODUCERS, load_plugin
 from speccache.errors import SpeccacheError, UsageError
 from speccache.format.description import Reject
-from speccache.plugins import PRODUCERS, load_plugin
 from speccache.reading.identity import joint_identity
 from speccache.reporting import Reporter
 from speccache.writing.prompts import Completion, Prompt

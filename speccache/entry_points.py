@@ -1,6 +1,6 @@
 """Finding plug-ins through entry points."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
@@ -14,7 +14,7 @@ FORMATS = "speccache.formats"
 LAYOUTS = "speccache.layouts"
 
 
-def load_plugin(group: str, name: str, flag: str) -> Callable[..., Any]:
+def load_plugin(group: str, name: str, flag: str) -> Any:
     installed = metadata.entry_points(group=group)
     matches = {entry.value: entry for entry in installed if entry.name == name}
     if not matches:
@@ -29,9 +29,14 @@ def load_plugin(group: str, name: str, flag: str) -> Callable[..., Any]:
         )
     (entry,) = matches.values()
     try:
-        factory: Callable[..., Any] = entry.load()
+        return entry.load()
     except ImportError as error:
         raise UsageError(
             f"{flag} {name} cannot be imported: {error}. Install what it lacks."
         ) from error
-    return factory
+
+
+def load_plugins(group: str, what: str) -> Iterator[Any]:
+    """Yield all that a group holds, in the order of its names."""
+    for name in sorted(metadata.entry_points(group=group).names):
+        yield load_plugin(group, name, what)

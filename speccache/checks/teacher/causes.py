@@ -7,7 +7,7 @@ import numpy as np
 from speccache.checks.gaps import EXPLAINED, SHIFTS, row_errors, shift_cause
 from speccache.checks.head_arrays import Array
 from speccache.checks.samples import Rows, Samples
-from speccache.checks.teacher_gaps import (
+from speccache.checks.teacher.pairing import (
     EMBEDDING,
     HEAD,
     LOGPROBS,
@@ -19,7 +19,7 @@ from speccache.checks.teacher_gaps import (
     largest,
     state_gap,
 )
-from speccache.checks.teacher_run import TeacherRuns
+from speccache.checks.teacher.runs import TeacherRuns
 from speccache.reporting import Reporter
 
 #: Every layer is kept for so many tokens, to tell which one a slot holds.

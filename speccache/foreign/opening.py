@@ -3,7 +3,8 @@
 import os
 
 from speccache.errors import UsageError
-from speccache.foreign import Declared, is_foreign
+from speccache.foreign.declared import Declared
+from speccache.foreign.finding import is_foreign
 from speccache.foreign.reader import ForeignReader, damage_error, require_declared_layers
 from speccache.reading.cache import Cache
 from speccache.reading.reader import Reader

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from speccache.checks.cache_samples import CacheSamples
 from speccache.checks.head_arrays import log_softmax
-from speccache.checks.samples import CacheSamples
 from speccache.format import paths
 from speccache.reading import folder
 from speccache.reading.cache import Cache

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from speccache.checks.causes import Causes, describe_gap
 from speccache.checks.findings import Findings
 from speccache.checks.gaps import LOSSY_TOPK_NATS, NATS_PER_ERROR, Excerpt
 from speccache.checks.samples import Samples, spread
-from speccache.checks.teacher_gaps import (
+from speccache.checks.teacher.causes import Causes, describe_gap
+from speccache.checks.teacher.pairing import (
     EMBEDDING,
     HEAD,
     LOGPROBS,
@@ -20,7 +20,7 @@ from speccache.checks.teacher_gaps import (
     Pairing,
     largest,
 )
-from speccache.checks.teacher_run import TeacherRuns
+from speccache.checks.teacher.runs import TeacherRuns
 from speccache.errors import UsageError
 from speccache.format.fields import TOPK_FIELDS
 from speccache.reporting import Reporter

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from speccache.codecs.device import CodeRows
 from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
+from speccache.foreign.opening import open_reader
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer
 from speccache.format.hashing import field_meaning
 from speccache.reading.head import Head
-from speccache.reading.opening import open_reader
-from speccache.reading.reader import Reader
+from speccache.reading.reader import Reader, no_rows
 from speccache.reading.selection import Output, select
 from speccache.reading.sharing import Share
 from speccache.reading.tensors import to_tensor
@@ -186,19 +186,13 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             raise IndexError(f"Sample {index} is out of range: the cache has {len(self)} samples.")
         return index % len(self)
 
-    # The Loader's side of a Dataset: _reader, _meanings, _empty_sample, _coded_keys and _read_into.
+    # The core's side of a Dataset, beside _over, _reader and _outputs.
 
     def _meanings(self) -> dict[str, dict[str, Any]]:
         return {name: field_meaning(output.field) for name, output in self._outputs.items()}
 
     def _empty_sample(self) -> dict[str, torch.Tensor]:
-        """Return a sample of no tokens, which shows each key's dtype and shape."""
-        sample = {}
-        for name, output in self._outputs.items():
-            field = output.field
-            slots = [len(output.columns)] if field.layers else []
-            sample[name] = to_tensor(field, np.empty((0, *slots, *field.shape), field.carrier))
-        return sample
+        return {name: no_rows(output.field) for name, output in self._outputs.items()}
 
     def _coded_keys(self) -> set[str]:
         """Name the keys that `_read_into` can leave as `int8` codes, for a device to decode."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from pydantic import JsonValue
 
@@ -21,6 +21,7 @@ class Teacher:
     """
 
     model: str | os.PathLike[str]
+    _: KW_ONLY
     samples: int = 8
     tolerance: float | None = None
     device: str | None = None

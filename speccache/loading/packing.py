@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from speccache.errors import UsageError
+from speccache.loading.collate import require_alike
 
 _BOUNDARIES = ("cu_seqlens", "cu_seqlens_padded")
 _ADDED = ("position_ids", "sequence_ids", "cp_index", *_BOUNDARIES)
@@ -26,7 +27,9 @@ def pack(
     """
     if cp_size is not None and cp_size < 1:
         raise UsageError(f"cp_size must be 1 or more, or None for no padding; got {cp_size}.")
-    _check_samples(samples)
+    require_alike(samples, "pack")
+    if clashes := [name for name in (*_ADDED, "attention_mask") if name in samples[0]]:
+        raise UsageError(f"pack lays out the row itself. Remove {clashes[0]} from the samples.")
     lengths = [len(sample["input_ids"]) for sample in samples]
     gaps = (padded_lengths(np.array(lengths), cp_size) - lengths).tolist()
     batch = {name: _join(name, [sample[name] for sample in samples], gaps) for name in samples[0]}
@@ -102,28 +105,6 @@ def cp_slice(
                 "Add a per-token field to the samples before packing, and any other after slicing."
             )
     return part
-
-
-def _check_samples(samples: Sequence[Mapping[str, torch.Tensor]]) -> None:
-    first = samples[0] if samples and not isinstance(samples, Mapping) else {}
-    if "input_ids" not in first or first["input_ids"].dim() != 1:
-        raise UsageError("pack takes a list of one or more samples, as a Dataset returns them.")
-    if clashes := [name for name in (*_ADDED, "attention_mask") if name in first]:
-        raise UsageError(f"pack lays out the row itself. Remove {clashes[0]} from the samples.")
-    for number, sample in enumerate(samples):
-        if sample.keys() != first.keys():
-            raise UsageError(
-                f"Sample {number} has the fields {sorted(sample)}, and sample 0 has "
-                f"{sorted(first)}. Open each Dataset with the same `fields`."
-            )
-        for name, values in sample.items():
-            shape = (len(sample["input_ids"]), *first[name].shape[1:])
-            if (values.shape, values.dtype) != (shape, first[name].dtype):
-                raise UsageError(
-                    f"Sample {number}: {name} is {values.dtype} {tuple(values.shape)}, not "
-                    f"{first[name].dtype} {shape}. Give every field one row per token, "
-                    "of the same dtype and shape in all samples."
-                )
 
 
 def _join(name: str, parts: Sequence[torch.Tensor], gaps: Sequence[int]) -> torch.Tensor:

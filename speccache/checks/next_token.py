@@ -14,7 +14,7 @@ import numpy as np
 from speccache.checks.findings import Findings
 from speccache.checks.gaps import shift_cause
 from speccache.checks.head_arrays import Array
-from speccache.reading.folder import name_some
+from speccache.reporting import name_some
 
 #: How many tokens ahead of its own a row may turn out to predict.
 _OFFSETS = (1, 0, 2, -1, 3)

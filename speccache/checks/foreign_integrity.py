@@ -1,18 +1,20 @@
-"""`validate` and `inspect` on another tool's cache."""
+"""Every sample of another tool's cache, held against the rules for a cache's values."""
 
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from speccache.checks.problem import Problem
-from speccache.checks.summary import describe_contents
-from speccache.checks.validation import Validation
-from speccache.errors import DamagedFileError, IncompleteCacheError
+from speccache.checks.result import Validation
+from speccache.errors import (
+    WHOLE_CACHE,
+    DamagedFileError,
+    IncompleteCacheError,
+    Problem,
+    UnusableCacheError,
+)
 from speccache.foreign.declared import Declared
-from speccache.foreign.interface import UnusableCacheError
 from speccache.foreign.reader import HOW_TO_MEND, ForeignReader
 from speccache.foreign.values import find_faults, stored_columns
 from speccache.format.fields import columns_of
@@ -44,7 +46,9 @@ def validate_foreign(
     try:
         reader = ForeignReader(path, declared, reporter)
     except IncompleteCacheError as error:
-        return ForeignValidation(complete=False, problems=[Problem(".", str(error).rstrip("."))])
+        return ForeignValidation(
+            complete=False, problems=[Problem(WHOLE_CACHE, str(error).rstrip("."))]
+        )
     except UnusableCacheError as error:
         return ForeignValidation(complete=True, problems=list(error.problems))
     cache = reader.cache
@@ -96,33 +100,6 @@ def _check_head(reader: ForeignReader) -> Iterator[Problem]:
         return
     for name, tensor in tensors.items():
         if not all(rows.isfinite().all() for rows in tensor.split(4096)):
-            yield Problem(".", f"the target's {name} holds NaN or Inf values", in_values=True)
-
-
-def inspect_foreign(
-    path: str | os.PathLike[str], declared: Declared, reporter: Reporter | None = None
-) -> dict[str, Any]:
-    """Describe the cache as `inspect` does one of ours. Of its samples only tokens are read."""
-    reader = ForeignReader(path, declared, reporter)
-    manifest, cache = reader.manifest, reader.cache
-    shards = {cache.file_of(index) for index in range(len(reader))}
-    return {
-        "path": reader.name,
-        "format": reader.format,
-        "complete": True,
-        "digest": None,
-        **manifest.totals.model_dump(),
-        "bytes": sum(reader.sizes.values()),
-        "shard_bytes": sum(reader.sizes.get(name, 0) for name in shards),
-        "head_bytes": 0,
-        "shards": len(shards),
-        "missing_files": reader.missing_files(),
-        "codecs": [],
-        **describe_contents(manifest),
-        "format_version": None,
-        "head": manifest.head and manifest.head.model_dump(mode="json"),
-        "identity": manifest.plans[0].identity,
-        "origin": dict(cache.origin),
-        "warnings": reader.warnings(),
-        "problems": [str(problem) for problem in cache.omissions],
-    }
+            yield Problem(
+                WHOLE_CACHE, f"the target's {name} holds NaN or Inf values", in_values=True
+            )

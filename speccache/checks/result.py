@@ -1,0 +1,45 @@
+"""What `validate` returns, and the remedy that goes with it."""
+
+from dataclasses import dataclass, field
+
+from speccache.checks.findings import Judgement
+from speccache.checks.fit import Fit
+from speccache.errors import Problem
+from speccache.reading import folder
+
+_RECAPTURE = (
+    "The values were written so, and no copy will mend them: capture again into a new folder."
+)
+
+
+@dataclass
+class Validation:
+    """What `validate` found. The cache is sound if there are no problems."""
+
+    complete: bool
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    samples: int = 0
+    bytes: int = 0
+    digest: str | None = None
+    #: How each check of meaning came out.
+    judgements: list[Judgement] = field(default_factory=list)
+    #: Whether the draft fits, if one was given. A misfit is no problem of the cache's.
+    fit: Fit | None = None
+
+    @property
+    def valid(self) -> bool:
+        return not self.problems
+
+    @property
+    def remedy(self) -> str | None:
+        if self.valid:
+            return None
+        if any(problem.in_values for problem in self.problems):
+            taught = any((j.check, j.verdict) == ("teacher", "failed") for j in self.judgements)
+            return "Check that --teacher is the right model. " * taught + _RECAPTURE
+        if self.complete:
+            return folder.HOW_TO_MEND
+        if len(self.problems) > 1:
+            return "`speccache repair` keeps all that is sound, and says how to finish."
+        return f"{folder.HOW_TO_FINISH} If the cache was complete once, run `speccache repair`."

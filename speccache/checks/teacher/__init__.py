@@ -1,0 +1,1 @@
+"""`validate --teacher`: the cache against the target itself."""

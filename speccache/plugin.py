@@ -1,0 +1,72 @@
+"""What a plug-in needs beside `speccache`: the interfaces that it fills in, and their helpers."""
+
+from typing import TYPE_CHECKING
+
+from speccache.capturing.config_file import load_config, parse_option_value
+from speccache.capturing.hidden import hidden_fields
+from speccache.capturing.producer import Producer
+from speccache.capturing.settings import Settings
+from speccache.errors import DamagedFileError, Problem, UnusableCacheError
+from speccache.fingerprints import file_sha256
+from speccache.foreign.folder import ForeignFolder
+from speccache.foreign.interface import ForeignCache, ForeignFormat
+from speccache.format.description import Reject
+from speccache.format.target import HeadInfo, Norm, TargetInfo, TokenizerInfo
+from speccache.grouping import within_budget
+from speccache.lazy import lazy_names
+from speccache.text import open_text, read_text
+from speccache.writing.prompts import Completion, PromptSource, SourceReport
+from speccache.writing.ranks import Rank
+from speccache.writing.reject_limit import RejectLimit
+
+# These need torch or typer, which are slow to import, so they load on first use.
+if TYPE_CHECKING:
+    from speccache.cli.terminal import JsonFlag, Terminal
+    from speccache.converting.export import Export, ExportSource, Part
+    from speccache.loading.layout import Layout
+else:
+    __getattr__, __dir__ = lazy_names(
+        globals(),
+        {
+            "Export": "speccache.converting.export",
+            "ExportSource": "speccache.converting.export",
+            "JsonFlag": "speccache.cli.terminal",
+            "Layout": "speccache.loading.layout",
+            "Part": "speccache.converting.export",
+            "Terminal": "speccache.cli.terminal",
+        },
+    )
+
+__all__ = [
+    "Completion",
+    "DamagedFileError",
+    "Export",
+    "ExportSource",
+    "ForeignCache",
+    "ForeignFolder",
+    "ForeignFormat",
+    "HeadInfo",
+    "JsonFlag",
+    "Layout",
+    "Norm",
+    "Part",
+    "Problem",
+    "Producer",
+    "PromptSource",
+    "Rank",
+    "Reject",
+    "RejectLimit",
+    "Settings",
+    "SourceReport",
+    "TargetInfo",
+    "Terminal",
+    "TokenizerInfo",
+    "UnusableCacheError",
+    "file_sha256",
+    "hidden_fields",
+    "load_config",
+    "open_text",
+    "parse_option_value",
+    "read_text",
+    "within_budget",
+]
