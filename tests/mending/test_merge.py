@@ -164,7 +164,7 @@ def test_damage_under_a_hard_link_is_mended_in_one_cache_and_then_from_it(
     assert "Hard links to shards/000003.arrow lie elsewhere" in run("repair", both).stderr
     assert speccache.validate(both).valid and not speccache.validate(more).valid
     engine.asked.clear()
-    speccache.repair(more, copies=[both])
+    speccache.repair(more, backups=[both])
     assert (engine.asked, files_of(more)) == ([], original)
 
 
@@ -181,7 +181,7 @@ def test_a_merged_cache_is_mended_from_all_its_sources(both, cache, more, engine
     original = files_of(both)
     for name in (SHARDS[0], "shards/000004.arrow", *lost):
         (both / name).unlink()
-    speccache.repair(both, copies=[more, cache])
+    speccache.repair(both, backups=[more, cache])
     assert (engine.asked, files_of(both)) == ([], original)
 
 
