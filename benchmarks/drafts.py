@@ -1,260 +1,257 @@
 """Train drafts from caches of SmolLM2, and measure their acceptance on held-out prompts.
 
-    python benchmarks/drafts.py --data FILE --work FOLDER [--only PART...] [--scale 1]
+    python benchmarks/drafts.py --data FILE --work FOLDER [--sglang build/sglang] [--scale 1]
 
-Training takes the data's first rows, and evaluation its last. Results are kept in --work, so a
-rerun does only what is missing. With --url, an SGLang server that has loaded WORK/eagle3 is held
-against `evaluate`.
+Each stage keeps its result in --work, so a rerun does only what is missing. Exits with 1 if a
+figure misses its target.
 """
 
 import argparse
 import json
+import shlex
 import shutil
-import statistics
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from replay import count_accepted, replay
+from sglang_capture import serving
 
 import speccache
-from speccache.plugin import load_config
-from speccache_draft.eagle3 import Eagle3
+from speccache.plugin import file_sha256, load_config
+from speccache_draft.algorithms import find_algorithm
 from speccache_draft.evaluation import evaluate
-from speccache_draft.external import External
 from speccache_draft.settings import EvaluateSettings, TrainSettings
 from speccache_draft.training import train
-from speccache_objectives import SparseTVD
+from speccache_topk import Policy
 
+REPOSITORY = Path(__file__).parents[1]
+LAUNCHER = REPOSITORY / "producers" / "speccache_sglang" / "server" / "launch_cpu.py"
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CONFIGS = Path(__file__).parents[1] / "examples" / "drafts"
-TRAINING_ROWS, HELD_OUT, NEW_TOKENS = 160, "train[-100:]", 64
-CODECS, SEEDS, SHORT_STEPS = ("raw", "compact", "compact:2.3%"), (0, 1, 2), 50
-PARTS = ("eagle3", "dspark", "external", "codecs", "given")
+GREEDY, SAMPLED = Policy(1, temperature=0), Policy(20, temperature=0.7)
+#: Prompts to train on, from the data's start, and to measure on, from its end.
+PROMPTS = {"states": 240, "states-held-out": 80, "policy": 128, "policy-held-out": 40}
+DECODED_PROMPTS, PROMPT_CHARACTERS, NEW_TOKENS, LONGEST_BLOCK = 8, 300, 64, 7
+CODECS, SEEDS = ("raw", "compact", "compact:2.3%"), (0, 1, 2)
+LEAST_LENGTH, SERVED_TOLERANCE = 1.3, 0.02
+
+Result = dict[str, Any]
 
 
 class Study:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.data, self.work, self.scale = arguments.data, arguments.work, arguments.scale
-        self.prompts = arguments.prompts
+    def __init__(self, data: Path, work: Path, scale: float, sglang: Path | None) -> None:
+        self.work, self.scale, self.sglang = work, scale, sglang
+        work.mkdir(parents=True, exist_ok=True)
+        rows = [
+            row
+            for row in map(json.loads, data.read_bytes().strip().splitlines())
+            if len(row["messages"]) == 2 and len(row["messages"][0]["content"]) <= PROMPT_CHARACTERS
+        ]
+        rows = list({row["messages"][0]["content"]: row for row in rows}.values())
+        if len(rows) < (needed := self.scaled(PROMPTS["states"] + PROMPTS["states-held-out"])):
+            raise SystemExit(f"{data} has {len(rows)} short single-turn rows, and needs {needed}.")
+        given = {"data": file_sha256(data), "scale": scale}
+        if not given.items() <= self.once("study", lambda: given).items():
+            raise SystemExit(f"{work} holds a run on other --data or --scale. Give a new --work.")
+        for name, count in PROMPTS.items():
+            if name.endswith("held-out"):
+                chosen = rows[::-1][: self.scaled(count)]
+            else:  # Prompts of a length generate together with little padding.
+                chosen = sorted(
+                    rows[: self.scaled(count)], key=lambda row: len(row["messages"][0]["content"])
+                )
+            (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chosen))
 
-    def once(self, name: str, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def once(self, name: str, run: Callable[[], Result]) -> Result:
         path = self.work / f"{name}.json"
         if not path.exists():
             started = time.process_time()
-            result = run()
-            path.write_text(json.dumps(result | {"cpu_seconds": time.process_time() - started}))
+            result = run() | {"cpu_seconds": time.process_time() - started}
+            path.with_suffix(".partial").write_text(json.dumps(result))
+            path.with_suffix(".partial").replace(path)
+            print(f"{name}: {result['cpu_seconds']:.0f} CPU seconds", file=sys.stderr, flush=True)
         return dict(json.loads(path.read_text()))
 
     def scaled(self, count: int) -> int:
-        return max(1, round(count * self.scale))
+        return max(2, round(count * self.scale))
 
-    def capture(self, name: str, **settings: Any) -> Path:
-        if not (self.work / name / "manifest.json").exists():
-            speccache.capture(data=self.data, out=self.work / name, **settings)
+    def cache(self, name: str) -> Path:
+        """The target's own answers to the prompts of that name."""
+        settings = (
+            {"model": TARGET, "layers": "1,14,27", "temperature": 0}
+            if name.startswith("states")
+            else {"model": LARGER_TARGET, "fields": "topk", **vars(SAMPLED)}
+        )
+        settings |= {"data": self.work / f"{name}.jsonl", "out": self.work / name, "dtype": "fp32"}
+        settings |= {"generate": True, "max_new_tokens": NEW_TOKENS + LONGEST_BLOCK}
+        settings |= {"device": "cpu", "engine_options": {"decode_tokens": 6144}}
+        self.once(name, lambda: {"digest": speccache.capture(**settings).digest})
         return self.work / name
 
-    def greedy_answers(self, name: str, **rows: Any) -> Path:
-        # The few long prompts are rejected, since they would take most of the time.
-        return self.capture(
-            name,
-            model=TARGET,
-            layers="1,14,27",
-            generate=True,
-            temperature=0,
-            max_new_tokens=NEW_TOKENS,
-            max_length=176,
-            max_reject_rate=1,
-            dtype="fp32",
-            engine_options={"decode_tokens": 4096},
-            **rows,
-        )
+    def train(self, name: str, algorithm: str, cache: Path, **more: Any) -> Result:
+        """Train the example's draft, and replay it on the held-out answers."""
+        config = REPOSITORY / "examples" / "drafts" / f"smollm2-{algorithm}.yaml"
+        values, out = load_config(config, TrainSettings), self.work / name
+        values |= dict.fromkeys(("max_steps", "decay_steps"), self.scaled(values["max_steps"]))
+        values |= {"cache": cache, "out": out, "device": "cpu", "save_every": 10**9} | more
+        is_external = algorithm == "external"
+        answers = speccache.Dataset(self.cache(f"{'policy' if is_external else 'states'}-held-out"))
 
-    def states(self) -> Path:
-        return self.greedy_answers("states", limit=self.scaled(TRAINING_ROWS))
+        def run() -> Result:
+            shutil.rmtree(out, ignore_errors=True)  # A part of a run is no timing.
+            report = train(TrainSettings.parse(values))
+            (out / "checkpoint.pt").unlink()
+            return report
 
-    def policy(self) -> Path:
-        return self.capture(
-            "policy",
-            model=LARGER_TARGET,
-            limit=self.scaled(96),
-            fields="topk",
-            generate=True,
-            temperature=0.7,
-            max_new_tokens=80,
-            max_length=176,
-            max_reject_rate=1,
-            dtype="fp32",
-            engine_options={"store_head": False},
-        )
+        def measure() -> Result:
+            draft = find_algorithm(algorithm).load(str(out), answers.head.embedding).eval()
+            return {
+                "counts": replay(draft, answers, SAMPLED if is_external else GREEDY, NEW_TOKENS)
+            }
 
-    def train(self, name: str, algorithm: str, cache: Path, **more: Any) -> dict[str, Any]:
-        values = load_config(CONFIGS / f"smollm2-{algorithm}.yaml", TrainSettings) | more
-        steps = values["max_steps"] and self.scaled(values["max_steps"])
-        values |= {"max_steps": steps, "decay_steps": steps or None, "save_every": 10**9}
+        return self.once(name, run) | {"counts": self.once(f"{name}-replay", measure)["counts"]}
 
-        def run() -> dict[str, Any]:
-            shutil.rmtree(self.work / name, ignore_errors=True)  # A part of a run is no timing.
-            return train(TrainSettings.parse(values | {"cache": cache, "out": self.work / name}))
-
-        return self.once(name, run)
-
-    def evaluate(self, name: str, prompts: int) -> dict[str, Any]:
+    def decode(self, name: str) -> Result:
         settings = EvaluateSettings(
             draft=self.work / name,
-            data=self.data,
-            split=HELD_OUT,
-            limit=prompts,
+            data=self.work / "states-held-out.jsonl",
+            limit=self.scaled(DECODED_PROMPTS),
             max_new_tokens=NEW_TOKENS,
+            device="cpu",
         )
-        return self.once(f"{name}-on-{prompts}", lambda: evaluate(settings))
+        return self.once(f"{name}-evaluate", lambda: evaluate(settings))
 
 
-def report(study: Study, name: str, run: dict[str, Any], prompts: int) -> None:
-    result = study.evaluate(name, max(1, prompts))
-    positions = " ".join(f"{share:.2f}" for share in result["acceptance_by_position"])
+def accept_length(run: Result) -> tuple[float, np.ndarray]:
+    """Return the accepted length, and each prompt's share of its error."""
+    counts = np.array(run["counts"])
+    tokens, steps = counts.sum(1), counts[:, 0]
+    length = tokens.sum() / steps.sum()
+    return length, (tokens - length * steps) / steps.mean()
+
+
+def with_error(value: float, samples: np.ndarray, sign: str = "") -> str:
+    return f"{value:{sign}.3f} ± {samples.std(ddof=1) / len(samples) ** 0.5:.3f}"
+
+
+def compare_with_start(study: Study, algorithm: str, cache: Path) -> tuple[Result, float]:
+    """Return the trained run, and its gain in standard errors."""
+    run = study.train(algorithm, algorithm, cache)
+    start = study.train(f"{algorithm}-start", algorithm, cache, max_steps=0)
+    (after, errors), (before, errors_before) = accept_length(run), accept_length(start)
+    totals, paired = np.sum(run["counts"], 0), errors - errors_before
     print(
-        f"{name}: {run['step']} steps, {run['cpu_seconds'] / 60:.1f} CPU minutes, "
-        f"{run['data_wait_share']:.2%} waiting for data. On {result['prompts']} prompts: "
-        f"accepted length {result['accept_length']:.3f}, by position {positions}; "
-        f"{result['mismatches']} mismatches, {result['near_ties']} near-ties.",
-        flush=True,
+        f"{algorithm}: {run['step']} steps, {run['cpu_seconds'] / 60:.1f} CPU minutes, "
+        f"{run['data_wait_share']:.2%} waiting for data. On {len(errors)} prompts: accepted length "
+        f"{with_error(after, errors)}, untrained {with_error(before, errors_before)}, gain "
+        f"{with_error(after - before, paired, '+')}; by position "
+        + " ".join(f"{share:.3f}" for share in totals[1:] / totals[0])
     )
+    return run, (after - before) / (paired.std(ddof=1) / len(paired) ** 0.5 or np.inf)
 
 
-def compare_with_start(study: Study, algorithm: str) -> None:
-    report(study, algorithm, study.train(algorithm, algorithm, study.states()), study.prompts)
-    start = study.train(f"{algorithm}-start", algorithm, study.states(), max_steps=0)
-    # A random draft is as bad on a few prompts as on many.
-    report(study, f"{algorithm}-start", start, study.prompts // 6)
-
-
-@torch.no_grad()
-def score_rows(folder: Path, dataset: speccache.Dataset, rows: range) -> dict[str, Any]:
-    """Each cached row's mean of 1 - TVD, which is far less noisy than sampled tokens."""
-    draft, objective = External(str(folder)).eval(), SparseTVD(dataset)
-    scores = (draft.loss(speccache.collate([dataset[row]]), objective).score for row in rows)
-    return {"acceptance": [score.acceptance.item() for score in scores]}
-
-
-def compare_external_with_start(study: Study) -> None:
-    policy, cache = speccache.Dataset(study.policy()), study.work / "policy-train"
-    held_out = range(len(policy) * 85 // 100, len(policy))
-    if not (cache / "manifest.json").exists():
-        speccache.convert(study.policy(), cache, samples=range(held_out.start))
-    runs = {
-        "external": study.train("external", "external", cache),
-        "external-start": study.train("external-start", "external", cache, max_steps=0),
-    }
-    after, before = (
-        study.once(f"{name}-rows", partial(score_rows, study.work / name, policy, held_out))
-        for name in runs
+def show_attached(study: Study, algorithm: str) -> bool:
+    run, _ = compare_with_start(study, algorithm, study.cache("states"))
+    decoded = study.decode(algorithm)
+    equal = sum(
+        count_accepted(answer["accepted"], len(counts) - 1) == counts
+        for answer, counts in zip(decoded["answers"], run["counts"], strict=False)
     )
-    gains = [new - old for new, old in zip(after["acceptance"], before["acceptance"], strict=True)]
     print(
-        f"external: 1 - TVD on {len(gains)} held-out rows went from "
-        f"{statistics.mean(before['acceptance']):.3f} to "
-        f"{statistics.mean(after['acceptance']):.3f}, and rose on {sum(g > 0 for g in gains)}.",
-        flush=True,
+        f"{algorithm}: `evaluate` has the replay's counts on {equal} of {decoded['prompts']} "
+        f"prompts, with {decoded['mismatches']} mismatches and {decoded['near_ties']} near-ties."
     )
-    for name, run in runs.items():
-        report(study, name, run, study.prompts // 3)  # The larger target is slow.
+    is_sound = equal == decoded["prompts"] and not decoded["mismatches"]
+    return is_sound and accept_length(run)[0] >= LEAST_LENGTH
 
 
-def train_on_given_answers(study: Study) -> None:
-    cache = study.capture("given", model=TARGET, limit=study.scaled(600), layers="1,8,14,21,27")
-    run = study.train("eagle3-given", "eagle3", cache, max_steps=250)
-    report(study, "eagle3-given", run, study.prompts)
+def show_external(study: Study) -> bool:
+    return compare_with_start(study, "external", study.cache("policy"))[1] > 2
 
 
-@torch.no_grad()
-def replay(folder: Path, answers: Path) -> dict[str, Any]:
-    """The accepted length on cached greedy answers, which a draft cannot change.
+def show_served(study: Study) -> bool:
+    if study.sglang is None:
+        print("SGLang: not run. Name its environment with --sglang.")
+        return True
+    study.train("eagle3", "eagle3", study.cache("states"))
+    own = study.decode("eagle3")
 
-    It is that of `evaluate` but for each answer's last step, and needs no forward of the target.
-    """
-    dataset = speccache.Dataset(answers)
-    draft = Eagle3.load(str(folder), dataset.head.embedding)
-    accepted = []
-    for sample in dataset.select(["aux"], draft.target_layers):
-        ids, first = sample["input_ids"], int(sample["loss_mask"].nonzero()[0])
-        states = draft(ids[None], sample["aux_hidden"][None])[0, first - 1 :]
-        drafted, anchor = draft.token_ids()[draft.lm_head(states).argmax(-1)], first
-        while anchor < len(ids) - 1:
-            wanted = ids[anchor + 1 : anchor + 1 + draft.draft_tokens]
-            accepted.append(
-                int((drafted[anchor - first, : len(wanted)] == wanted).cumprod(0).sum())
-            )
-            anchor += accepted[-1] + 1
-    return {"accept_length": 1 + statistics.mean(accepted), "prompts": len(dataset)}
+    def serve() -> Result:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        server = ["python", LAUNCHER, "--port", port, "--model-path", TARGET, "--dtype", "float32"]
+        server += ["--speculative-algorithm", "EAGLE3"]
+        server += ["--speculative-draft-model-path", study.work / "eagle3"]
+        client = [sys.executable, "-m", "speccache", "benchmark", "--json"]
+        client += ["--url", f"http://127.0.0.1:{port}", "--limit", own["prompts"]]
+        client += ["--data", study.work / "states-held-out.jsonl", "--max-new-tokens", NEW_TOKENS]
+        with serving(shlex.join(map(str, server)), study.sglang, study.work / "sglang.log"):
+            return dict(json.loads(subprocess.check_output(list(map(str, client)))))
 
-
-def compare_codecs(study: Study) -> None:
-    answers = study.greedy_answers("answers", split=HELD_OUT, limit=study.prompts)
-    for codec in CODECS:
-        name = codec.replace(":", "-").removesuffix("%")
-        cache = study.work / f"states-{name}"
-        if not (cache / "manifest.json").exists():
-            speccache.convert(study.states(), cache, codec=codec)
-        runs, results = [], []
-        for seed in SEEDS:
-            draft = study.work / f"{name}-{seed}"
-            runs.append(study.train(draft.name, "eagle3", cache, seed=seed, max_steps=SHORT_STEPS))
-            results.append(study.once(f"{draft.name}-replay", partial(replay, draft, answers)))
-        lengths = [result["accept_length"] for result in results]
-        print(
-            f"{codec}: On {results[0]['prompts']} prompts, accepted length by "
-            f"seed {' '.join(f'{length:.3f}' for length in lengths)}, mean "
-            f"{statistics.mean(lengths):.3f}, deviation {statistics.stdev(lengths):.3f}; "
-            f"{statistics.mean(run['data_wait_share'] for run in runs):.2%} waiting for data.",
-            flush=True,
-        )
-
-
-def compare_with_server(study: Study, url: str) -> None:
-    prompts = max(1, study.prompts // 4)
-    own = study.evaluate("eagle3", prompts)
-    command = [sys.executable, "-m", "speccache", "benchmark", "--json", "--url", url]
-    command += ["--data", study.data, "--split", HELD_OUT, "--limit", str(prompts)]
-    command += ["--max-new-tokens", str(NEW_TOKENS)]
-    served = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    served = study.once("eagle3-served", serve)
     for name, result in (("evaluate", own), ("benchmark", served)):
-        positions = " ".join(f"{share:.3f}" for share in result["acceptance_by_position"])
         print(
-            f"{name}: accepted length {result['accept_length']:.4f} in {result['verify_steps']} "
-            f"steps, by position {positions}"
+            f"SGLang: `{name}` gives {result['accept_length']:.4f} in {result['verify_steps']} "
+            f"steps on {own['prompts']} prompts; by position "
+            + " ".join(f"{share:.3f}" for share in result["acceptance_by_position"])
         )
+    return abs(served["accept_length"] - own["accept_length"]) <= SERVED_TOLERANCE
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="At least 700 conversations.")
+def show_codecs(study: Study) -> bool:
+    def run(codec: str, seed: int) -> Result:
+        name, cache = codec.replace(":", "-").removesuffix("%"), study.cache("states")
+        if codec != "raw":
+            raw, cache = cache, study.work / f"states-{name}"
+            study.once(cache.name, lambda: speccache.convert(raw, cache, codec=codec))
+        name = "eagle3" if (codec, seed) == ("raw", 0) else f"eagle3-{name}-{seed}"
+        return study.train(name, "eagle3", cache, seed=seed)
+
+    runs = [[run(codec, seed) for codec in CODECS] for seed in SEEDS]
+    lengths = np.array([[accept_length(run)[0] for run in row] for row in runs])
+    for number, codec in enumerate(CODECS):
+        own, changes = lengths[:, number], lengths[:, number] - lengths[:, 0]
+        print(
+            f"{codec}: by seed {' '.join(f'{length:.3f}' for length in own)}, mean "
+            f"{own.mean():.3f}, deviation {own.std(ddof=1):.3f}, against raw "
+            f"{with_error(changes.mean(), changes, '+')}; "
+            f"{np.mean([row[number]['data_wait_share'] for row in runs]):.2%} waiting for data."
+        )
+    return True
+
+
+PARTS: dict[str, Callable[[Study], bool]] = {
+    "eagle3": lambda study: show_attached(study, "eagle3"),
+    "dspark": lambda study: show_attached(study, "dspark"),
+    "external": show_external,
+    "sglang": show_served,
+    "codecs": show_codecs,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, required=True, help="JSON lines with `messages`.")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
-    parser.add_argument("--scale", type=float, default=1, help="Of the training rows and steps.")
-    parser.add_argument("--prompts", type=int, default=24)
-    parser.add_argument("--url")
+    parser.add_argument("--sglang", type=Path, help="The environment of `make test-sglang`.")
+    parser.add_argument("--scale", type=float, default=1, help="Of the prompts and the steps.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
-    arguments.work.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    study = Study(arguments)
-    for part in arguments.only:
-        if part == "codecs":
-            compare_codecs(study)
-        elif part == "external":
-            compare_external_with_start(study)
-        elif part == "given":
-            train_on_given_answers(study)
-        else:
-            compare_with_start(study, part)
-    if arguments.url:
-        compare_with_server(study, arguments.url)
+    sys.stdout.reconfigure(line_buffering=True)
+    study = Study(arguments.data, arguments.work.absolute(), arguments.scale, arguments.sglang)
+    if missed := [part for part in arguments.only if not PARTS[part](study)]:
+        print(f"Missed: {', '.join(missed)}.")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,6 @@
 """A reference trainer of draft models, and the measure of their acceptance.
 
-`training.train` and `evaluation.evaluate` do what the commands of those names do.
+It is code to read and copy. Only its commands, `train` and `evaluate`, are public.
 """
+
+__all__: list[str] = []

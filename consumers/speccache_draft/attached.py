@@ -13,9 +13,9 @@ from speccache import Dataset, Draft, UsageError, check_fit
 from speccache.plugin import read_text
 from speccache_draft.config import DraftConfig
 from speccache_draft.layers import rms_norm
-from speccache_draft.model import DraftModel
+from speccache_draft.model import DraftModel, Objective
 from speccache_draft.settings import TrainSettings
-from speccache_objectives import DenseLoss, DraftVocabulary, Objective, count_tokens
+from speccache_objectives import DenseLoss, DraftVocabulary, real_vocab_size
 
 # Engines take it from the target, so it is not saved.
 _EMBEDDING = "embed_tokens.weight"
@@ -49,7 +49,7 @@ class AttachedDraft(DraftModel):
         head = dataset.head
         draft = cls(config, head.embedding)
         if settings.draft_vocab_size:
-            vocabulary = DraftVocabulary.from_cache(settings.cache, settings.draft_vocab_size)
+            vocabulary = DraftVocabulary.from_cache(dataset, settings.draft_vocab_size)
             draft.d2t, draft.t2d = vocabulary.d2t, vocabulary.t2d
         scale = head.info.logit_multiplier / head.info.logit_divisor / head.info.hidden_divisor
         draft.lm_head.weight.copy_(head.weight[draft.token_ids()]).mul_(scale)
@@ -60,7 +60,7 @@ class AttachedDraft(DraftModel):
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
     def objective(self, settings: TrainSettings, dataset: Dataset) -> Objective:
-        is_whole = len(self.d2t) == count_tokens(dataset.manifest)
+        is_whole = len(self.d2t) == real_vocab_size(dataset.manifest)
         vocabulary = None if is_whole else DraftVocabulary.from_maps(self.d2t, self.t2d)
         return DenseLoss(
             dataset, self.loss_kind, vocabulary=vocabulary, chunk_tokens=settings.chunk_tokens

@@ -9,7 +9,7 @@ import typer
 
 from speccache import UsageError
 from speccache.plugin import JsonFlag, Rank, Settings, Terminal, load_config
-from speccache_draft.settings import EvaluateSettings, TrainSettings, flag
+from speccache_draft.settings import EvaluateSettings, TrainSettings, describe_default, flag
 
 Kind = TypeVar("Kind", bound=Settings)
 Command = Callable[..., None]
@@ -17,6 +17,13 @@ ConfigFlag = Annotated[
     str | None, typer.Option(metavar="FILE", help="YAML with these settings. Flags win.")
 ]
 _INTERRUPTED = "Interrupted. Run the same command again to resume from the last checkpoint."
+_METAVARS = {
+    **dict.fromkeys(("cache", "data"), "PATH"),
+    **dict.fromkeys(("out", "draft"), "FOLDER"),
+    **dict.fromkeys(("algorithm", "model", "draft_model", "revision", "split"), "NAME"),
+    **dict.fromkeys(("device", "dtype"), "NAME"),
+    **{"layers": "LIST", "mask_token": "TOKEN", "chat_template": "FILE"},
+}
 
 
 def _with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
@@ -28,8 +35,10 @@ def _with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
             is_switch = field.annotation in (bool, bool | None)
             value: Any = bool if is_switch else list[str] if name == "data" else str
             is_stated = not (is_switch or field.is_required() or field.default is None)
-            text = f"{field.description}" + is_stated * f" Default: {field.default}."
-            option = typer.Option(flag(name), help=text, metavar=None if is_switch else "VALUE")
+            default = field.default if is_stated else describe_default(name)
+            text = f"{field.description}" + (default != "") * f" Default: {default}."
+            metavar = None if is_switch else _METAVARS.get(name, "N")
+            option = typer.Option(flag(name), help=text, metavar=metavar)
             hint = Annotated[value | None, option]
             flags.append(
                 inspect.Parameter(

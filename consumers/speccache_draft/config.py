@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from speccache import Dataset, UsageError
 from speccache_draft.model import Layer
 from speccache_draft.settings import TrainSettings
-from speccache_objectives import count_tokens
+from speccache_objectives import real_vocab_size
 
 _HEAD_DIM = 64
 
@@ -34,11 +34,16 @@ def derive_sizes(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]:
     """Return the sizes that every DraftConfig has: a setting's, or else the target's."""
     manifest, config = dataset.manifest, dataset.target_config or {}
     aux = manifest.field("aux_hidden")
-    if aux is None or manifest.head is None:
+    if aux is None or not (manifest.field("last_hidden") or manifest.field("last_hidden_prenorm")):
         raise UsageError(
-            f"--algorithm {settings.algorithm} needs aux_hidden and the target's head, and "
-            f"{settings.cache} lacks {'aux_hidden' if aux is None else 'the head'}. Capture with "
-            "--fields aux,last, or train --algorithm external on a top-k policy."
+            f"--algorithm {settings.algorithm} needs aux_hidden and last_hidden, and "
+            f"{settings.cache} lacks {'aux_hidden' if aux is None else 'last_hidden'}. Capture "
+            "with --fields aux,last, or train --algorithm external on a top-k policy."
+        )
+    if manifest.head is None:
+        raise UsageError(
+            f"--algorithm {settings.algorithm} needs the target's embedding and head, and "
+            f"{settings.cache} lacks them. Add them with `speccache convert --model`."
         )
     config = config.get("text_config") or config
     vocab_size, width = dataset.head.embedding.shape
@@ -57,7 +62,7 @@ def derive_sizes(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]:
             f"--num-heads ({heads}) must divide the width ({width}), --num-kv-heads ({kv_heads}) "
             f"must divide --num-heads, and --head-dim ({head_dim}) must be even."
         )
-    if (settings.draft_vocab_size or 0) > (num_tokens := count_tokens(manifest)):
+    if (settings.draft_vocab_size or 0) > (num_tokens := real_vocab_size(manifest)):
         raise UsageError(
             f"--draft-vocab-size is past the target's {num_tokens:,} tokens. Lower it."
         )

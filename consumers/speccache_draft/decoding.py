@@ -77,8 +77,8 @@ class Target:
         self._states[slot] = state.mean(1) if state.dim() == 3 else state.clone()
 
 
-class Sampler:
-    """Draws under one policy. At temperature 0 each distribution is a single token."""
+class Verifier:
+    """Draws and accepts under one policy. At temperature 0 each distribution is a single token."""
 
     def __init__(self, policy: Policy, vocab_size: int, generator: torch.Generator) -> None:
         self._policy, self._vocab_size, self._generator = policy, vocab_size, generator
@@ -120,7 +120,7 @@ class Sampler:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Decoded:
     token_ids: list[int]
     #: For each verify step, how many drafted tokens were accepted.
     accepted: list[int]
@@ -130,24 +130,24 @@ class Answer:
 def speculate(
     target: Target,
     draft: DraftModel,
-    sampler: Sampler,
+    verifier: Verifier,
     prompt: Tensor,
     *,
     draft_tokens: int,
     max_new_tokens: int,
     stop_ids: Collection[int],
-) -> Answer:
+) -> Decoded:
     text, accepted = Continuation(target.model), list[int]()
     draft.reset()
-    new = sampler.verify([], text.read(prompt, rows=1))
+    new = verifier.verify([], text.read(prompt, rows=1))
     tokens, aux = torch.cat([prompt, *new]), target.aux()
     while int(new[-1]) not in stop_ids and len(tokens) < len(prompt) + max_new_tokens:
         text.rewind(len(tokens) - 1)
-        drafted = list(itertools.islice(draft.propose(tokens, aux, sampler.draft), draft_tokens))
+        drafted = list(itertools.islice(draft.propose(tokens, aux, verifier.draft), draft_tokens))
         logits = text.read(torch.cat([tokens[-1:], *drafted]), rows=len(drafted) + 1)
-        new = sampler.verify(drafted, logits)
+        new = verifier.verify(drafted, logits)
         stop = next((n for n, token in enumerate(new) if int(token) in stop_ids), len(new))
         accepted.append(min(len(new) - 1, stop + 1))
         new = new[: stop + 1]
         tokens, aux = torch.cat([tokens, *new]), target.aux()[: len(new)]
-    return Answer(tokens[len(prompt) :][:max_new_tokens].tolist(), accepted)
+    return Decoded(tokens[len(prompt) :][:max_new_tokens].tolist(), accepted)

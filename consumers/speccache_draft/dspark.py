@@ -16,9 +16,8 @@ from speccache import Dataset, UsageError
 from speccache_draft.attached import AttachedDraft
 from speccache_draft.config import DraftConfig, derive_sizes
 from speccache_draft.layers import DecoderLayer, append, rms_norm
-from speccache_draft.model import Batch, Draw, Loss
+from speccache_draft.model import Batch, Draw, Loss, Objective
 from speccache_draft.settings import TrainSettings
-from speccache_objectives import Objective
 
 CE_WEIGHT, L1_WEIGHT, GAMMA = 0.1, 0.9, 4.0
 

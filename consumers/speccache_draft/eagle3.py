@@ -17,9 +17,8 @@ from speccache import Dataset, UsageError
 from speccache_draft.attached import AttachedDraft
 from speccache_draft.config import DraftConfig, derive_sizes
 from speccache_draft.layers import DecoderLayer, append, rms_norm
-from speccache_draft.model import Batch, Draw, Layer, Loss
+from speccache_draft.model import Batch, Draw, Layer, Loss, Objective
 from speccache_draft.settings import TrainSettings
-from speccache_objectives import Objective
 
 STEP_DECAY = 0.8
 

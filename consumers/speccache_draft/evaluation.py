@@ -1,35 +1,40 @@
 """Speculative decoding on prompts that training never saw, and what it accepted."""
 
-import itertools
-import re
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from speccache import CaptureSettings, Dataset, Prompt, Reporter, SpeccacheError, UsageError
-from speccache.plugin import PromptSource, Reject
+from speccache import CaptureSettings, Reporter, UsageError
+from speccache.plugin import PromptSource
 from speccache_draft.algorithms import find_algorithm
-from speccache_draft.decoding import Sampler, Target, speculate
+from speccache_draft.decoding import Target, Verifier, speculate
 from speccache_draft.dspark import DSpark
 from speccache_draft.external import External
-from speccache_draft.folder import RECORD, Record, read_record
+from speccache_draft.folder import RECORD, Plan, Record, read_record
 from speccache_draft.model import DraftModel
+from speccache_draft.ranks import choose_device
 from speccache_draft.settings import EvaluateSettings
-from speccache_draft.training import choose_device
+from speccache_draft.unseen import unseen_prompts
 from speccache_forward import load_target, make_producer
 from speccache_prompts import make_source
 from speccache_topk import Policy
 
 #: Two logits are a near-tie within this many of their dtype's rounding steps, or this distance.
 _TIE_STEPS, _TIE_FLOOR = 4, 1e-3
+_CHANGES = {
+    "weights": ("other weights of the target", "Check --model and --revision."),
+    "chat_template": ("another chat template", "Check --chat-template."),
+    "template_options": ("other template options", "These prompts have its first capture's."),
+}
 
 
 def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> dict[str, Any]:
-    """Answer prompts with the target and `settings.draft`, and return what `--json` prints."""
+    """Decoded prompts with the target and `settings.draft`, and return what `--json` prints."""
+    is_greedy = settings.temperature == 0
+    if is_greedy and (settings.top_k or settings.top_p < 1):
+        raise UsageError("--top-k and --top-p have no effect when greedy. Give a --temperature.")
     reporter, record = reporter or Reporter(), read_record(settings.draft)
     device = choose_device(settings.device)
     capture = _target_settings(settings, record, device)
@@ -37,9 +42,10 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
     assert recipe.target is not None
     context = recipe.target.context_length
     source = make_source(capture.model_copy(update={"max_length": context}), recipe.target)
+    identity = {**recipe.identity, **source.identify(record.target_plan.identity if record else {})}
     if record:
-        _warn_of_changes(record, {**recipe.identity, **source.identify(record.identity)}, reporter)
-    prompts = _unseen_prompts(settings, source, _was_trained_on(record, reporter), reporter)
+        _warn_of_changes(record, identity, reporter)
+    prompts = unseen_prompts(source, identity["data"], record, settings.limit, reporter)
 
     model, layers = load_target(capture)
     embedding = model.get_input_embeddings().weight
@@ -50,9 +56,10 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
     draft.place(device, embedding.dtype).eval()
     target = Target(model, layers, draft.target_layers)
     draft_tokens = settings.draft_tokens or draft.draft_tokens
-    is_greedy = settings.temperature == 0
-    policy = Policy(1 if is_greedy else settings.top_k, settings.temperature, settings.top_p)
-    sampler = Sampler(policy, len(embedding), torch.Generator(device).manual_seed(settings.seed))
+    top_k = 1 if is_greedy else settings.top_k
+    policy = Policy(top_k, temperature=settings.temperature, top_p=settings.top_p)
+    generator = torch.Generator(device).manual_seed(settings.sampling_seed)
+    verifier = Verifier(policy, len(embedding), generator)
 
     answers, accepted, near_ties, mismatches = [], [], 0, 0
     for done, prompt in enumerate(prompts, 1):
@@ -62,7 +69,7 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
         answer = speculate(
             target,
             draft,
-            sampler,
+            verifier,
             ids,
             draft_tokens=draft_tokens,
             max_new_tokens=min(room, prompt.max_new_tokens),
@@ -107,20 +114,23 @@ def _target_settings(
     settings: EvaluateSettings, record: Record | None, device: torch.device
 ) -> CaptureSettings:
     """The target and its prompts are those of a `capture --generate` that writes nothing."""
-    origin, identity = (record.origin, record.identity) if record else ({}, {})
-    if not (model := settings.model or origin.get("model")):
+    plan = record.target_plan if record else Plan()
+    if not (model := settings.model or plan.origin.get("model")):
         cause = "its cache names no target" if record else f"it has no {RECORD}"
         raise UsageError(
             f"The target of --draft {settings.draft} is unknown: {cause}. Check the path, or name "
             "the target with --model."
         )
+    revision = None if settings.model else plan.origin.get("revision")
+    # A copy of a merged cache lists the values on which its plans differed.
+    options = plan.identity.get("template_options")
     shared = {"data", "split", "max_new_tokens", "trust_remote_code", "chat_template"}
     return CaptureSettings.parse(
         settings.model_dump(include=shared)
         | {
             "model": model,
-            "revision": settings.revision or (None if settings.model else origin.get("revision")),
-            "template_options": identity.get("template_options") or {},
+            "revision": settings.revision or revision,
+            "template_options": options if isinstance(options, dict) else {},
             "dtype": settings.dtype or ("float32" if device.type == "cpu" else None),
             "device": str(device),
             "fields": "last",
@@ -132,62 +142,13 @@ def _target_settings(
 
 
 def _warn_of_changes(record: Record, identity: dict[str, Any], reporter: Reporter) -> None:
-    for name, flag in {"weights": "--model", "chat_template": "--chat-template"}.items():
-        if record.identity.get(name) not in (None, identity.get(name)):
+    for name, (other, remedy) in _CHANGES.items():
+        stated = [plan.identity[name] for plan in record.plans if name in plan.identity]
+        if changed := sum(value != identity.get(name) for value in stated):
+            part = "" if changed == len(stated) else " in part"
             reporter.warn(
-                f"The draft was trained for a target with other {name}, which lowers acceptance. "
-                f"Check {flag}."
+                f"The draft was trained{part} with {other}, which may lower acceptance. {remedy}"
             )
-
-
-def _was_trained_on(record: Record | None, reporter: Reporter) -> Callable[[Prompt], bool]:
-    """A prompt was, if the cache has a sample of its id that starts with its tokens."""
-    if record is None:
-        return lambda prompt: False
-    try:
-        cache = Dataset(record.settings.cache, fields=())
-        if cache.manifest.digest != record.digest:
-            raise UsageError(f"{record.settings.cache} holds another cache now.")
-    except SpeccacheError as error:
-        reporter.warn(f"Prompts that training saw cannot be left out: {error}")
-        return lambda prompt: False
-    places: dict[str, list[int]] = {}
-    for index, name in enumerate(cache.ids):
-        # A row with several answers may have become samples row#1, row#2 and so on.
-        for row in {name, re.sub(r"#[0-9]+$", "", name)}:
-            places.setdefault(row, []).append(index)
-
-    def was_seen(prompt: Prompt) -> bool:
-        starts = (cache.read(i, stop=len(prompt))["input_ids"] for i in places.get(prompt.id, ()))
-        return any(np.array_equal(ids, prompt.input_ids[: len(ids)]) for ids in starts)
-
-    return was_seen
-
-
-def _unseen_prompts(
-    settings: EvaluateSettings,
-    source: PromptSource,
-    was_seen: Callable[[Prompt], bool],
-    reporter: Reporter,
-) -> list[Prompt]:
-    prompts, rejects, seen = list[Prompt](), list[Reject](), 0
-    for row in itertools.takewhile(lambda _: len(prompts) < settings.limit, source.read(reporter)):
-        if isinstance(row, Reject):
-            rejects.append(row)
-        elif was_seen(row):
-            seen += 1
-        else:
-            prompts.append(row)
-    if rejects:
-        reporter.warn(f"{len(rejects):,} rows give no prompt, such as {rejects[0]}")
-    if seen:
-        reporter.note(f"Left out {seen:,} prompts that are in the draft's cache.")
-    if not prompts:
-        raise UsageError(
-            "--data has no prompt that is not in the draft's cache. Give other --data, or hold "
-            "rows out of the capture with --split."
-        )
-    return prompts
 
 
 def _check_draft(

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from speccache import Dataset, UsageError
 from speccache_draft.decoding import Continuation
-from speccache_draft.model import Batch, DraftModel, Draw, Loss
+from speccache_draft.model import Batch, DraftModel, Draw, Loss, Objective
 from speccache_draft.settings import TrainSettings
-from speccache_objectives import Objective, SparseTVD, check_tokenizer
+from speccache_objectives import SparseTVD, check_tokenizer
 
 
 class External(DraftModel):
@@ -29,6 +29,7 @@ class External(DraftModel):
                 dtype=torch.float32,
                 use_safetensors=True,
                 trust_remote_code=False,
+                use_kernels=False,  # On a GPU it would download code.
                 output_loading_info=True,
             )
         except Exception as error:  # It raises the errors of all that it calls.
@@ -52,7 +53,8 @@ class External(DraftModel):
             )
         SparseTVD(dataset)  # It refuses a cache without a policy, before anything is downloaded.
         draft = cls(settings.draft_model)
-        check_tokenizer(dataset, draft.tokenizer)
+        if dataset.tokenizer_json is not None:
+            check_tokenizer(dataset, draft.tokenizer)
         context = getattr(draft.model.config, "max_position_embeddings", None)
         if context and min(settings.max_length, dataset.lengths.max()) > context:
             raise UsageError(f"Samples are past the draft's context. Give --max-length {context}.")

@@ -21,14 +21,24 @@ _FREE = {"cache", "out", "max_steps", "max_minutes", "save_every"}
 _FREE |= {"device", "dtype", "offload", "chunk_tokens", "batch_size", "accumulate"}
 
 
+class Plan(BaseModel):
+    """Where a part of the cache came from, and what identifies it."""
+
+    origin: dict[str, str] = {}
+    identity: dict[str, Any] = {}
+
+
 class Record(BaseModel):
     step: int
     settings: TrainSettings
     digest: str
-    #: Where the target came from, and what identifies it. A merged cache's plans share the target,
-    #: so these are the first plan's.
-    origin: dict[str, str]
-    identity: dict[str, Any]
+    #: A merged cache has several, which may differ in their data, template and even weights.
+    plans: tuple[Plan, ...]
+
+    @property
+    def target_plan(self) -> Plan:
+        """The first plan that names its target, which one from another tool's cache may not."""
+        return next((plan for plan in self.plans if "model" in plan.origin), Plan())
 
 
 def read_record(folder: str) -> Record | None:
@@ -49,7 +59,6 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
     if not (out / CHECKPOINT).exists():
         if out.exists() and (not out.is_dir() or {f.name for f in out.iterdir()} - {_STAGING}):
             raise UsageError(f"{out} is not empty, and has no {CHECKPOINT}. Give a new --out.")
-        (out / _STAGING).mkdir(parents=True, exist_ok=True)  # Fail now if it cannot be written.
         return None
     try:
         state: dict[str, Any] = torch.load(out / CHECKPOINT, "cpu", weights_only=True)
@@ -75,29 +84,37 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
     return state
 
 
+def prepare(out: str) -> None:
+    """Fail before any training if the folder cannot be written."""
+    Path(out, _STAGING).mkdir(parents=True, exist_ok=True)
+
+
 def save(
     settings: TrainSettings, dataset: Dataset, draft: DraftModel, state: dict[str, Any]
 ) -> None:
     """Replace each file whole, the checkpoint first: the others can be written again from it."""
-    plans, cache = dataset.manifest.plans, Path(settings.cache).expanduser()
+    cache = Path(settings.cache).expanduser()
     record = Record(
         step=state["step"],
         settings=settings.model_copy(
             update={"cache": str(cache.resolve())} if cache.exists() else {}
         ),
         digest=dataset.manifest.digest,
-        origin=dict(plans[0].origin) if plans else {},
-        identity=dict(plans[0].identity) if plans else {},
+        plans=tuple(Plan(origin=p.origin, identity=p.identity) for p in dataset.manifest.plans),
     ).model_dump(mode="json")
     staging = Path(settings.out, _STAGING)
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+    prepare(settings.out)
     with (staging / CHECKPOINT).open("wb") as file:
         torch.save(state | {"record": record}, file)
     (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
     draft.save(staging)
-    for path in sorted(staging.iterdir(), key=lambda path: path.name != CHECKPOINT):
+    # A tokenizer with several chat templates saves them in a folder.
+    files = [path for path in staging.rglob("*") if path.is_file()]
+    for path in sorted(files, key=lambda path: (path.name != CHECKPOINT, path.name == RECORD)):
         with path.open("rb") as written:
             os.fsync(written.fileno())
-        path.replace(staging.parent / path.name)
-    staging.rmdir()
+        final = staging.parent / path.relative_to(staging)
+        final.parent.mkdir(exist_ok=True)
+        path.replace(final)
+    shutil.rmtree(staging)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from speccache import Dataset
 from speccache_draft.settings import TrainSettings
-from speccache_objectives import Objective, Score
+from speccache_objectives import DenseLoss, Score, SparseTVD
 
 Batch = Mapping[str, Tensor]
+Objective = DenseLoss | SparseTVD
 Layer = int | Literal["final"]
 #: Gets a row of logits and the target's id for each of its columns. Draws a token, of shape [1].
 Draw = Callable[[Tensor, Tensor], Tensor]

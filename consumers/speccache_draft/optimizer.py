@@ -3,20 +3,14 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from speccache import UsageError
+from speccache_draft.ranks import sum_over_ranks
 from speccache_draft.settings import TrainSettings
 
 MAX_GRADIENT_NORM = 1.0
 FINAL_RATE = 0.1
-
-
-def sum_over_ranks(tensor: Tensor) -> Tensor:
-    if dist.is_initialized():
-        dist.all_reduce(tensor)
-    return tensor
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:

@@ -121,13 +121,21 @@ class EvaluateSettings(Settings):
     temperature: float = Field(0, ge=0, description="0 is greedy.")
     top_k: int | None = _count(None, "Sample from the best K tokens.")
     top_p: float = Field(1, gt=0, le=1, description="Then from those that hold this mass.")
-    seed: int = _count(0, "Of the sampling.", least=0)
+    sampling_seed: int = _count(0, "Decides the draws.", least=0)
     model: Text | None = Field(None, description="The target. Default: the cache's.")
     revision: str | None = Field(None, description="The target's, on the hub.")
     trust_remote_code: bool = Field(False, description="Run the target's own code.")
     chat_template: Text | None = Field(None, description="In place of the tokenizer's.")
     device: Device | None = Field(None, description="Default: the first GPU, if any.")
     dtype: str | None = Field(None, description="Default: the target's on a GPU, fp32 on a CPU.")
+
+
+def describe_default(name: str) -> str:
+    """Word the default of a setting that the algorithm fills in, if it has one."""
+    values = {kind: own[name] for kind, own in _DEFAULTS.items() if own.get(name)}
+    if len(set(values.values())) > 1:
+        return ", ".join(f"{value:g} for {kind}" for kind, value in values.items())
+    return next(map(str, values.values()), "")
 
 
 def flag(name: str) -> str:

@@ -1,21 +1,23 @@
 """The training loop, for any draft, on one process or under torchrun."""
 
 import contextlib
-import os
+import math
+import signal
+import threading
 import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from speccache import Dataset, Loader, Reporter, UsageError
+from speccache import Dataset, Loader, NotACacheError, Reporter, UsageError
 from speccache.plugin import Rank
 from speccache_draft import folder
 from speccache_draft.algorithms import find_algorithm
 from speccache_draft.model import Batch, Loss
-from speccache_draft.optimizer import Optimizer, learning_rate, sum_over_ranks
+from speccache_draft.optimizer import Optimizer, learning_rate
+from speccache_draft.ranks import choose_device, process_group, sum_over_ranks
 from speccache_draft.settings import TrainSettings
 
 LOG_STEPS = 20
@@ -24,17 +26,19 @@ LOG_STEPS = 20
 def train(settings: TrainSettings, reporter: Reporter | None = None) -> dict[str, Any]:
     """Train or resume the draft in `settings.out`, and return what `--json` prints."""
     rank, device = Rank.find(), choose_device(settings.device)
-    with _process_group(rank, device):
+    with process_group(rank, device):
         return _train(settings.with_defaults(), rank, device, reporter or Reporter())
 
 
 def _train(
     settings: TrainSettings, rank: Rank, device: torch.device, reporter: Reporter
 ) -> dict[str, Any]:
-    dataset = Dataset(settings.cache)
+    dataset = _open(settings.cache)
     saved = folder.read_checkpoint(settings, dataset)
     torch.manual_seed(settings.seed)
     draft = find_algorithm(settings.algorithm).create(settings, dataset)
+    if dataset.tokenizer_json is None and settings.algorithm != "eagle3":
+        reporter.warn("The cache has no tokenizer, so the draft's tokens are not held against one.")
     dataset = dataset.select(draft.fields, draft.target_layers or None)
     objective = draft.objective(settings, dataset)
     optimizer = Optimizer(draft, torch.device("cpu") if settings.offload else device)
@@ -49,6 +53,13 @@ def _train(
     )
 
     step = first_step = saved["step"] if saved else 0
+    # Ranks that start from different weights would train on without any error.
+    if sum_over_ranks(torch.tensor(step, device=device)) != step * rank.world_size:
+        raise UsageError(
+            f"The ranks find different checkpoints in {settings.out}. Give an --out that all share."
+        )
+    if rank.leads:
+        folder.prepare(settings.out)
     if saved:
         optimizer.load_state_dict(saved.pop("optimizer"))
         loader.load_state_dict(saved["loader"])
@@ -62,9 +73,10 @@ def _train(
             state = {"optimizer": optimizer.state_dict(), "loader": loader.state_dict()}
             folder.save(settings, dataset, draft, state | {"step": step})
 
-    log, started, waited, is_late = _Log(reporter), time.perf_counter(), 0.0, False
-    with contextlib.closing(_endless(loader, dtype)) as batches:
-        while not is_late and (last_step is None or step < last_step):
+    log, started, waited, stops = _Log(reporter), time.perf_counter(), 0.0, False
+    deadline = started + 60 * (settings.max_minutes or math.inf)
+    with contextlib.closing(_endless(loader, dtype)) as batches, _deferred_ctrl_c() as interrupted:
+        while not stops and (last_step is None or step < last_step):
             step += 1
             sums = torch.zeros(5, device=device)
             for part in range(settings.accumulate):
@@ -81,18 +93,17 @@ def _train(
             optimizer.step(learning_rate(settings, step), loss_weight=sums[1].item())
             log.add(step, sums)
             reporter.progress("Training", step, last_step, "steps")
-            if settings.max_minutes:
-                late = time.perf_counter() - started > 60 * settings.max_minutes
-                is_late = bool(sum_over_ranks(torch.tensor(int(late), device=device)))
-            if step % settings.save_every == 0 and step != last_step:
+            wants_stop = interrupted.is_set() or time.perf_counter() > deadline
+            stops = bool(sum_over_ranks(torch.tensor(int(wants_stop), device=device)))
+            if step % settings.save_every == 0 and step != last_step and not stops:
                 save()
-    seconds = time.perf_counter() - started
-    log.flush(step)
-    save()
+        seconds = time.perf_counter() - started
+        log.flush(step)
+        save()
     if step > first_step and not any(entry["positions"] for entry in log.entries):
         reporter.warn("No batch had a supervised token to predict. Raise --max-length.")
     return {
-        "out": settings.out,
+        "path": settings.out,
         "algorithm": settings.algorithm,
         "parameters": sum(master.numel() for master in optimizer.masters),
         "step": step,
@@ -101,6 +112,36 @@ def _train(
         "data_wait_share": waited / seconds,
         "log": log.entries,
     }
+
+
+def _open(cache: str) -> Dataset:
+    try:
+        return Dataset(cache, source_format="speccache")
+    except NotACacheError as error:
+        raise NotACacheError(
+            f"{error} Another tool's cache must first go through `speccache convert --model`."
+        ) from None
+
+
+@contextlib.contextmanager
+def _deferred_ctrl_c() -> Iterator[threading.Event]:
+    """Hold back a first Ctrl-C until the block ends, so that it can save. A second acts at once."""
+    pressed = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield pressed
+        return
+
+    def defer(*_: object) -> None:
+        pressed.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    before = signal.signal(signal.SIGINT, defer)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if pressed.is_set():
+        raise KeyboardInterrupt
 
 
 def _endless(loader: Loader, dtype: torch.dtype) -> Generator[Batch, None, None]:
@@ -142,31 +183,3 @@ class _Log:
         self._reporter.note(
             f"step {step:,}: " + ", ".join(f"{k} {v:.3f}" for k, v in means.items())
         )
-
-
-def choose_device(name: str | None) -> torch.device:
-    device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cpu":
-        return device
-    index = int(os.environ.get("LOCAL_RANK") or 0) if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
-        raise UsageError(
-            f"This process would use cuda:{index}, and torch sees {count} GPUs. Start no more "
-            "ranks on a node than it has GPUs, or give --device cpu."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-@contextlib.contextmanager
-def _process_group(rank: Rank, device: torch.device) -> Iterator[None]:
-    if rank.world_size == 1 or dist.is_initialized():
-        yield
-        return
-    if "MASTER_ADDR" not in os.environ:
-        raise UsageError("Ranks that train together need MASTER_ADDR. Launch with torchrun.")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()

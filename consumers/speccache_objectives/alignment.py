@@ -1,4 +1,4 @@
-"""Which teacher row each draft position meets, and whether it counts. All shifting is here."""
+"""Which cached row each draft position meets, and whether it counts. All shifting is here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

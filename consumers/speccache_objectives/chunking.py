@@ -11,7 +11,7 @@ from speccache import UsageError
 def map_chunks(
     function: Callable[..., tuple[torch.Tensor, ...]],
     *tensors: torch.Tensor,
-    chunk_size: int,
+    chunk_tokens: int,
     dim: int = -2,
 ) -> tuple[torch.Tensor, ...]:
     """Call `function` on chunks of `tensors` along `dim`, and join its results along it.
@@ -20,8 +20,8 @@ def map_chunks(
     chunk is all. A negative `dim` is resolved once, on the first tensor: -2 of `[B, S, H]` is
     also the S of `[B, S]`.
     """
-    if chunk_size < 1:
-        raise UsageError(f"chunk_size must be 1 or more; got {chunk_size}.")
+    if chunk_tokens < 1:
+        raise UsageError(f"chunk_tokens must be 1 or more; got {chunk_tokens}.")
     shapes = [tuple(tensor.shape) for tensor in tensors]
     if not shapes or not -len(shapes[0]) <= dim < len(shapes[0]):
         raise UsageError(f"dim={dim} must name an axis of the first tensor; got shapes {shapes}.")
@@ -31,8 +31,8 @@ def map_chunks(
 
     results = []
     # The backward pass of `split` joins the gradients once; that of slices would add up zeros.
-    for chunk in zip(*(tensor.split(chunk_size, axis) for tensor in tensors), strict=True):
-        if torch.is_grad_enabled() and shapes[0][axis] > chunk_size:
+    for chunk in zip(*(tensor.split(chunk_tokens, axis) for tensor in tensors), strict=True):
+        if torch.is_grad_enabled() and shapes[0][axis] > chunk_tokens:
             result = checkpoint(function, *chunk, use_reentrant=False)
         else:
             result = function(*chunk)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from speccache import Manifest, UsageError
-from speccache_objectives.vocabulary import DraftVocabulary, count_rows, count_tokens
+from speccache_objectives.vocabulary import DraftVocabulary, padded_vocab_size, real_vocab_size
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Columns:
     """Cuts a draft's logits to real tokens, and translates between those columns and ids."""
 
     def __init__(self, manifest: Manifest, vocabulary: DraftVocabulary | None) -> None:
-        self.num_tokens = count_tokens(manifest)
+        self.num_tokens = real_vocab_size(manifest)
         self.is_partial = vocabulary is not None
-        if vocabulary is not None and vocabulary.target_size != count_rows(manifest):
+        if vocabulary is not None and vocabulary.target_size != padded_vocab_size(manifest):
             raise UsageError(
                 f"This draft vocabulary is for a target of {vocabulary.target_size} tokens, and "
-                f"the cache's has {count_rows(manifest)}. If the two share a tokenizer, use "
-                f"DraftVocabulary(vocabulary.token_ids, {count_rows(manifest)}); "
+                f"the cache's has {padded_vocab_size(manifest)}. If the two share a tokenizer, use "
+                f"DraftVocabulary(vocabulary.token_ids, {padded_vocab_size(manifest)}); "
                 "otherwise derive one with DraftVocabulary.from_cache."
             )
         self._width = self.num_tokens if vocabulary is None else len(vocabulary)

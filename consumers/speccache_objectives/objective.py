@@ -17,7 +17,7 @@ CHUNK_TOKENS = 256
 
 
 class Comparison(NamedTuple):
-    """A chunk of draft rows held against the teacher's."""
+    """A chunk of draft rows held against the target's."""
 
     divergence: torch.Tensor
     tvd: torch.Tensor
@@ -86,10 +86,10 @@ class Objective(ABC):
         def score_chunk(
             rows: torch.Tensor, labels: torch.Tensor, *rest: torch.Tensor
         ) -> tuple[torch.Tensor, ...]:
-            own, teacher = rest[: len(inputs)], rest[len(inputs) :]
+            own, target = rest[: len(inputs)], rest[len(inputs) :]
             logits = own[0] if head is None else head(*own)
             with torch.autocast(device.type, enabled=False):
-                return self._score_rows(logits, labels, self._prepare_once(rows, teacher))
+                return self._score_rows(logits, labels, self._prepare_once(rows, target))
 
         values = map_chunks(
             score_chunk,
@@ -97,7 +97,7 @@ class Objective(ABC):
             take("input_ids", alignment.rows + 1).long(),
             *(tensor.flatten(0, len(shape) - 1).index_select(0, positions) for tensor in inputs),
             *(take(name, alignment.rows) for name in self._FIELDS),
-            chunk_size=self._chunk_tokens,
+            chunk_tokens=self._chunk_tokens,
             dim=0,
         )
         losses, tvd, cross_entropy, correct = (
@@ -109,21 +109,21 @@ class Objective(ABC):
         return Score(losses, tvd, cross_entropy, correct, alignment.mask.to(device), len(positions))
 
     def _prepare_once(
-        self, rows: torch.Tensor, teacher: Sequence[torch.Tensor]
+        self, rows: torch.Tensor, target: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor]:
-        """Blocks overlap, so several of a draft's positions may meet one row of the teacher."""
+        """Blocks overlap, so several of a draft's positions may meet one row of the target."""
         _, spread, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
         if len(counts) == len(rows):
-            return self._prepare(teacher)
+            return self._prepare(target)
         firsts = counts.cumsum(0) - counts
-        return [part[spread] for part in self._prepare([field[firsts] for field in teacher])]
+        return [part[spread] for part in self._prepare([field[firsts] for field in target])]
 
-    def _prepare(self, teacher: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def _prepare(self, target: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Turn rows of `_FIELDS` into what `_compare` takes."""
-        return teacher
+        return target
 
     def _score_rows(
-        self, logits: torch.Tensor, labels: torch.Tensor, teacher: Sequence[torch.Tensor]
+        self, logits: torch.Tensor, labels: torch.Tensor, target: Sequence[torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
         if logits.shape[:-1] != labels.shape:
             raise UsageError(
@@ -131,7 +131,7 @@ class Objective(ABC):
                 f"it is given, but returned the shape {tuple(logits.shape)}."
             )
         logits = self._columns.cut(logits)
-        comparison = self._compare(logits, teacher)
+        comparison = self._compare(logits, target)
         places, present = self._columns.find(labels)
         cross_entropy = -comparison.logprobs.gather(-1, places[:, None])[:, 0].where(present, 0)
         drafted = self._columns.token_ids(logits.device)[logits.argmax(-1)]
@@ -147,8 +147,8 @@ class Objective(ABC):
         return {refusal: (labels < 0) | (labels >= size)}
 
     @abstractmethod
-    def _compare(self, logits: torch.Tensor, teacher: Sequence[torch.Tensor]) -> Comparison:
-        """Compare float32 logits with the teacher's prepared rows that predict the same tokens."""
+    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> Comparison:
+        """Compare float32 logits with the target's prepared rows that predict the same tokens."""
 
 
 def _shape_of_positions(inputs: Sequence[torch.Tensor], *, has_head: bool) -> torch.Size:

@@ -11,9 +11,9 @@ class Score:
 
     Attributes:
         losses: The objective's own loss, mixed with the cross-entropy if that was asked for.
-        tvd: The total variation distance between draft and teacher.
+        tvd: The total variation distance between draft and target.
         cross_entropy: Against the text's own token. Zero if the draft's vocabulary lacks it.
-        correct: Whether the draft's best token is the teacher's.
+        correct: Whether the draft's best token is the target's.
         mask: Whether a position predicts a supervised token of its own sample.
         count: How many do.
     """
@@ -32,7 +32,7 @@ class Score:
 
     @property
     def accuracy(self) -> torch.Tensor:
-        """Top-1 agreement with the teacher."""
+        """Top-1 agreement with the target."""
         return self.correct.sum() / max(self.count, 1)
 
     @property

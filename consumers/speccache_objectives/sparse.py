@@ -12,7 +12,7 @@ from speccache_objectives.vocabulary import DraftVocabulary
 
 
 class SparseTVD(Objective):
-    """Exact total variation distance between the draft and the teacher's serving policy.
+    """Exact total variation distance between the draft and the target's serving policy.
 
     The draft's logits are divided by the policy's temperature, as they are in serving.
 
@@ -57,8 +57,8 @@ class SparseTVD(Objective):
             foreign: unnormalised | (filled & ((ids < 0) | (ids >= size))).any(-1),
         }
 
-    def _compare(self, logits: torch.Tensor, teacher: Sequence[torch.Tensor]) -> Comparison:
-        ids, stored = teacher
+    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> Comparison:
+        ids, stored = target
         filled = stored > -torch.inf
         places, present = self._columns.find(ids.long().where(filled, 0))
         # The softmax undoes the rounding of the stored values' sum.

@@ -3,6 +3,7 @@
 from speccache import Dataset, Manifest, UsageError
 
 _CAPTURE_POLICY = "capture with --fields topk --top-k K --topk-kind policy"
+_ADD_HEAD = "Add the head with `speccache convert --model`"
 
 
 def require_whole_distribution(dataset: Dataset) -> None:
@@ -10,16 +11,14 @@ def require_whole_distribution(dataset: Dataset) -> None:
     if _has_whole_distribution(manifest):
         _require_field(dataset, "last_hidden", "last")
         return
-    if manifest.field("last_hidden") or manifest.field("last_hidden_prenorm"):
-        held = "lacks the target's head or final norm"
-    elif topk := manifest.field("topk_logprobs"):
-        held = f"has only the top {topk.shape[0]} tokens of each row"
-    else:
-        held = "has no last_hidden"
+    need = "DenseLoss needs the target's whole distribution, and this cache"
+    if _has_final_state(manifest):
+        raise UsageError(f"{need} lacks the target's head or final norm. {_ADD_HEAD}.")
+    topk = manifest.field("topk_logprobs")
+    held = f"has only the top {topk.shape[0]} tokens of each row" if topk else "has no last_hidden"
     other = "Use SparseTVD, or capture" if _topk_kind(manifest) == "policy" else "Capture"
     raise UsageError(
-        f"DenseLoss needs the teacher's whole distribution, and this cache {held}. "
-        f"{other} again with `last` among --fields"
+        f"{need} {held}. {other} again with `last` among --fields"
         + (", and without store_head=false." if manifest.head is None else ".")
     )
 
@@ -36,11 +35,12 @@ def require_policy(dataset: Dataset) -> tuple[float, int, float]:
         else:
             held = "does not say that its top-k is one"
         dense = 'use DenseLoss(dataset, "tvd")'
-        remedy = (
-            f"Either {dense}, or {_CAPTURE_POLICY}."
-            if _has_whole_distribution(manifest)
-            else f"Either {_CAPTURE_POLICY}, or capture with --fields last and {dense}."
-        )
+        if _has_whole_distribution(manifest):
+            remedy = f"Either {dense}, or {_CAPTURE_POLICY}."
+        elif _has_final_state(manifest):
+            remedy = f"{_ADD_HEAD} and {dense}, or {_CAPTURE_POLICY}."
+        else:
+            remedy = f"Either {_CAPTURE_POLICY}, or capture with --fields last and {dense}."
         raise UsageError(
             f"Exact TVD needs a policy that sums to 1, and this cache {held}. {remedy}"
         )
@@ -54,13 +54,18 @@ def require_policy(dataset: Dataset) -> tuple[float, int, float]:
     raise UsageError(
         "SparseTVD needs the policy's temperature (above 0) and top_p (above 0, up to 1), but "
         f"this cache records {topk.attributes}. To get them, {_CAPTURE_POLICY}, at a --temperature "
-        "above 0."
+        "above 0. Of another tool's dump, state them with source_temperature= and source_top_p=, "
+        "or with those flags of `speccache convert`."
     )
 
 
 def _topk_kind(manifest: Manifest) -> object:
     topk = manifest.field("topk_logprobs")
     return topk.attributes.get("kind") if topk else None
+
+
+def _has_final_state(manifest: Manifest) -> bool:
+    return bool(manifest.field("last_hidden") or manifest.field("last_hidden_prenorm"))
 
 
 def _has_whole_distribution(manifest: Manifest) -> bool:

@@ -36,19 +36,17 @@ class DraftVocabulary:
             )
 
     @classmethod
-    def from_cache(cls, path: str | os.PathLike[str], size: int) -> Self:
+    def from_cache(cls, cache: Dataset | str | os.PathLike[str], size: int) -> Self:
         """Take the `size` most frequent supervised tokens, and list them by ascending id.
 
         Ties go to the lower id, also among tokens that never occur. No hidden state is read.
         """
-        if isinstance(path, Dataset):
-            raise UsageError("from_cache takes the cache's path, so as to read its tokens alone.")
-        dataset = Dataset(path, fields=())
-        target_size = count_rows(dataset.manifest)
+        dataset = cache.select(()) if isinstance(cache, Dataset) else Dataset(cache, fields=())
+        target_size = padded_vocab_size(dataset.manifest)
         if not 1 <= size <= target_size:
             raise UsageError(f"size must be from 1 to the target's {target_size}; got {size}.")
         if not dataset.manifest.totals.supervised_tokens:
-            raise UsageError(f"{path} has no supervised token. Use a cache of responses.")
+            raise UsageError("This cache has no supervised token. Use a cache of answers.")
         counts = torch.zeros(target_size, dtype=torch.int64, device="cpu")
         for sample in dataset:
             counts.index_add_(0, sample["input_ids"], sample["loss_mask"].long())
@@ -83,12 +81,12 @@ class DraftVocabulary:
         return absent.index_fill(0, self.token_ids, True)
 
 
-def count_rows(manifest: Manifest) -> int:
+def padded_vocab_size(manifest: Manifest) -> int:
     """Return the size of the target's vocabulary with its padding rows."""
     return manifest.target.vocab_size if manifest.target else max(_known_sizes(manifest))
 
 
-def count_tokens(manifest: Manifest) -> int:
+def real_vocab_size(manifest: Manifest) -> int:
     """Return how many tokens the target can emit: padding rows are none."""
     return min(_known_sizes(manifest))
 
@@ -102,6 +100,6 @@ def _known_sizes(manifest: Manifest) -> list[int]:
     if not any(sizes):
         raise UsageError(
             "This cache does not record the size of the target's vocabulary. "
-            "Write it again with a Recipe that has a `target`."
+            "Add it with `speccache convert --model`."
         )
     return [size for size in sizes if size]

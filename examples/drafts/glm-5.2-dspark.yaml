@@ -2,7 +2,8 @@
 cache: caches/glm-5.2
 out: drafts/glm-5.2-dspark
 algorithm: dspark
-mask-token: '[MASK]'
+# A row of the embedding that published DSpark drafts of GLM-5.2 use for it.
+mask-token: 154856
 
 # The target's latent attention gives no sizes for plain heads.
 num-layers: 5

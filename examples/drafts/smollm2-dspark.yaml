@@ -8,5 +8,5 @@ draft-vocab-size: 4096
 batch-size: 1
 max-length: 384
 learning-rate: 1.0e-3
-decay-steps: 360
-max-steps: 360
+decay-steps: 480
+max-steps: 480

@@ -5,5 +5,5 @@ draft-vocab-size: 4096
 batch-size: 1
 max-length: 384
 learning-rate: 1.0e-3
-decay-steps: 280
-max-steps: 280
+decay-steps: 240
+max-steps: 240

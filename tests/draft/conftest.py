@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from tests.draft.helpers import make_workspace
@@ -6,6 +8,19 @@ from tests.draft.helpers import make_workspace
 @pytest.fixture(scope="session")
 def space(tmp_path_factory):
     return make_workspace(tmp_path_factory.mktemp("draft"))
+
+
+@pytest.fixture(scope="session")
+def trained(space, tmp_path_factory):
+    """Gives an algorithm's briefly trained draft, and what `evaluate` says of it."""
+
+    @functools.cache
+    def train(algorithm):
+        folder = tmp_path_factory.mktemp(algorithm)
+        space.train(algorithm, folder, max_steps=100)
+        return folder, space.evaluate(folder)
+
+    return train
 
 
 @pytest.fixture(params=["dspark", "eagle3", "external"])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -11,23 +12,23 @@ import speccache
 from speccache.plugin import Terminal, load_config
 from speccache_draft.config import derive_sizes
 from speccache_draft.dspark import DSpark, DSparkConfig
+from speccache_draft.external import External
 from speccache_draft.optimizer import learning_rate
 from speccache_draft.settings import TrainSettings
 from tests.draft.helpers import TRAINED_ROWS, flags
 from tests.support.caches import REPOSITORY
 from tests.support.commands import run, run_json, torchrun
-from tests.support.models import load_model, make_tokenizer, save_model
+from tests.support.models import load_model, make_tokenizer, save_model, save_rows
 
 
 def weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-def test_acceptance_rises_and_the_output_is_the_targets(space, algorithm, tmp_path):
+def test_acceptance_rises_and_the_output_is_the_targets(space, algorithm, trained, tmp_path):
     space.train(algorithm, tmp_path, max_steps=0)
     before = space.evaluate(tmp_path, limit=2)
-    space.train(algorithm, tmp_path, max_steps=100)
-    after = space.evaluate(tmp_path)
+    _, after = trained(algorithm)
     assert before["accept_length"] < 1.15 and after["accept_length"] > 1.3
     assert after["accept_length"] == pytest.approx(1 + sum(after["acceptance_by_position"]))
     assert after["mismatches"] == 0
@@ -55,16 +56,17 @@ def test_a_resumed_run_equals_an_unbroken_one(space, algorithm, more, tmp_path):
     assert {master.dtype for master in masters} == {torch.float32}
 
 
-def test_an_interrupted_run_goes_on_from_its_last_checkpoint(space, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("presses", "saved_step"), [(1, 3), (2, 2)])
+def test_ctrl_c_saves_unless_pressed_twice(space, tmp_path, monkeypatch, presses, saved_step):
     def interrupt(self, stage, done, total, unit):
-        if (stage, done) == ("Training", 3):
-            raise KeyboardInterrupt
+        for _ in range(presses * ((stage, done) == ("Training", 3))):
+            signal.raise_signal(signal.SIGINT)
 
     space.train("dspark", tmp_path / "whole", max_steps=4)
     with monkeypatch.context() as patch:
         patch.setattr(Terminal, "progress", interrupt)
         space.train("dspark", tmp_path / "cut", max_steps=4, save_every=2, code=130)
-    assert space.train("dspark", tmp_path / "cut", max_steps=4)["steps_run"] == 2
+    assert space.train("dspark", tmp_path / "cut", max_steps=4)["steps_run"] == 4 - saved_step
     torch.testing.assert_close(
         weights(tmp_path / "cut"), weights(tmp_path / "whole"), atol=0, rtol=0
     )
@@ -82,6 +84,12 @@ def test_two_ranks_equal_one_that_accumulates(space, tmp_path):
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0
     )
+
+
+def test_ranks_that_resume_from_different_steps_are_refused(space, tmp_path, monkeypatch):
+    # As if another rank had found a checkpoint where this one finds none.
+    monkeypatch.setattr("speccache_draft.training.sum_over_ranks", lambda step: step + 500)
+    assert "different checkpoints" in space.train("eagle3", tmp_path, code=2)["error"]
 
 
 @pytest.mark.cuda
@@ -125,7 +133,7 @@ def test_an_eagle3_checkpoint_has_the_engines_names(space, tmp_path):
 def test_sampling_is_seeded_and_confidence_cuts_the_block(space, tmp_path):
     space.train("dspark", tmp_path, max_steps=20)
     sampling = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "limit": 1}
-    first, again, other = (space.evaluate(tmp_path, seed=n, **sampling) for n in (1, 1, 2))
+    first, again, other = (space.evaluate(tmp_path, sampling_seed=n, **sampling) for n in (1, 1, 2))
     assert first == again and first["answers"] != other["answers"] and first["mismatches"] is None
     assert space.evaluate(tmp_path, confidence=1, limit=1)["accept_length"] == 1
 
@@ -157,6 +165,31 @@ def test_train_refuses(space, tmp_path, name, more, code, message):
     assert not (tmp_path / "model.safetensors").exists()
 
 
+def test_what_a_cache_lacks_is_named_with_a_remedy_that_works(space, tmp_path):
+    def error(cache):
+        return space.train("eagle3", tmp_path / "draft", cache=tmp_path / cache, code=2)["error"]
+
+    speccache.convert(space.cache, tmp_path / "aux", fields="aux")
+    assert "lacks last_hidden" in error("aux")
+    speccache.convert(space.cache, tmp_path / "theirs", to="specforge", layers="0,1,2")
+    assert "convert --model" in error("theirs")
+    speccache.convert(tmp_path / "theirs", tmp_path / "headless")
+    assert "convert --model" in error("headless")
+    assert not (tmp_path / "draft").exists()
+    speccache.convert(tmp_path / "headless", tmp_path / "whole", model=space.target)
+    space.train("eagle3", tmp_path / "draft", cache=tmp_path / "whole", max_steps=1)
+    assert space.evaluate(tmp_path / "draft", limit=1, max_new_tokens=2)["mismatches"] == 0
+
+
+def test_a_tokenizer_with_several_templates_is_saved_whole(space, tmp_path):
+    small, tokenizer = shutil.copytree(space.small, tmp_path / "small"), make_tokenizer()
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "tools"}
+    tokenizer.save_pretrained(small)
+    for steps in (0, 1):
+        space.train("external", tmp_path / "draft", draft_model=small, max_steps=steps)
+    assert External(str(tmp_path / "draft")).tokenizer.chat_template == tokenizer.chat_template
+
+
 def test_a_folder_of_anything_else_is_left_alone(space, tmp_path):
     assert "local folder" in space.train("eagle3", "memory://draft", code=2)["error"]
     assert "is not empty" in space.train("eagle3", space.small, code=2)["error"]
@@ -173,6 +206,7 @@ def test_evaluate_refuses_or_warns(space, tmp_path):
     for more, message in [
         ({"split": "train[:5]"}, "no prompt that is not in the draft's cache"),
         ({"draft_tokens": 4}, "block is 3"),
+        ({"top_p": 0.9}, "Give a --temperature"),
         ({"model": space.small}, "the target has 1"),
         ({"model": save_model(tmp_path / "wide", hidden_size=64)}, "embedding is (272, 32)"),
     ]:
@@ -182,6 +216,29 @@ def test_evaluate_refuses_or_warns(space, tmp_path):
     other = {"model": save_model(tmp_path / "other", seed=5), "limit": 1, "max_new_tokens": 2}
     result = run("evaluate", *flags({"draft": draft, "data": space.data} | other))
     assert "other weights" in result.stderr and "cannot be left out" in result.stderr
+
+
+def test_every_plan_of_a_merged_cache_counts(space, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("!" + make_tokenizer().chat_template)
+    parts = {"train[:2]": {}, "train[2:4]": {"chat_template": template}}
+    for number, (split, more) in enumerate(parts.items()):
+        common = {"model": space.target, "data": space.data, "layers": "0,1,2", "device": "cpu"}
+        speccache.capture(out=tmp_path / str(number), split=split, **common, **more)
+    speccache.merge([tmp_path / "0", tmp_path / "1"], tmp_path / "both", allow="chat_template")
+    space.train("eagle3", tmp_path / "draft", cache=tmp_path / "both", max_steps=0)
+    given = {"draft": tmp_path / "draft", "data": space.data, "limit": 1, "max_new_tokens": 2}
+    stderr = run("evaluate", *flags(given)).stderr
+    assert "in part with another chat template" in stderr
+    # Two of them have other tokens in the cache.
+    assert "Left out 4 prompts" in stderr
+
+
+def test_a_row_of_other_data_is_left_out_by_its_id_and_tokens(space, trained, tmp_path):
+    first, second, third = map(json.loads, space.data.read_text().splitlines()[:3])
+    data = save_rows(tmp_path / "rows.jsonl", [first, third | {"id": second["id"]}])
+    report = space.evaluate(trained("eagle3")[0], data=data, max_new_tokens=2)
+    assert [answer["id"] for answer in report["answers"]] == [second["id"]]
 
 
 def test_flags_win_over_a_config_file(space, tmp_path):

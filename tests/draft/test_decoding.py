@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import speccache
-from speccache_draft.decoding import Sampler, Target, speculate
+from speccache_draft.decoding import Target, Verifier, speculate
 from speccache_draft.evaluation import count_deviations
 from speccache_draft.external import External
 from speccache_forward import load_target
@@ -16,13 +16,13 @@ from tests.support.models import VOCABULARY, load_model, save_model
 PROMPT = torch.arange(40, 60)
 
 
-def decode(model, draft, sampler, count, stop_ids=()):
+def decode(model, draft, verifier, count, stop_ids=()):
     options = {"draft_tokens": 3, "max_new_tokens": count, "stop_ids": stop_ids}
-    return speculate(Target(model, [], ()), draft, sampler, PROMPT, **options)
+    return speculate(Target(model, [], ()), draft, verifier, PROMPT, **options)
 
 
-def make_sampler(policy, size=VOCABULARY):
-    return Sampler(policy, size, torch.Generator().manual_seed(0))
+def make_verifier(policy, size=VOCABULARY):
+    return Verifier(policy, size, torch.Generator().manual_seed(0))
 
 
 def noisy_copy(folder, noise):
@@ -50,7 +50,7 @@ def test_greedy_output_is_the_targets_own(tmp_path, model_type):
     sizes = {"tie_word_embeddings": False, "edit": silence_padding}
     folder = save_model(tmp_path, model_type, torch.float32, **sizes)
     model = load_model(folder)
-    answer = decode(model, noisy_copy(folder, 0.02), make_sampler(Policy(1, 0)), 24)
+    answer = decode(model, noisy_copy(folder, 0.02), make_verifier(Policy(1, temperature=0)), 24)
     assert answer.token_ids == plain_greedy(model, 24)
     assert min(answer.accepted) < 3 and max(answer.accepted) > 0, "the rollback was not tried"
 
@@ -59,7 +59,9 @@ def test_a_perfect_draft_is_accepted_up_to_the_stop_token(space):
     model, draft = load_model(space.target), noisy_copy(space.target, 0)
     expected = plain_greedy(model, 7)
     assert expected[6] not in expected[:6]
-    answer = decode(model, draft, make_sampler(Policy(1, 0)), 99, stop_ids=expected[6:])
+    answer = decode(
+        model, draft, make_verifier(Policy(1, temperature=0)), 99, stop_ids=expected[6:]
+    )
     assert (answer.token_ids, answer.accepted) == (expected, [3, 2])
 
 
@@ -80,11 +82,14 @@ def test_rejection_sampling_keeps_the_policys_distribution():
     expected = torch.tensor([0.15, 0.4, 0, 0.3, 0]) / 0.85
     # The draft likes what the policy drops, and lacks token 3.
     draft, token_ids = torch.tensor([1.0, 0.6, 1.0, 0.8]), torch.tensor([0, 1, 2, 4])
-    sampler, counts = make_sampler(Policy(4, 0.5, 0.8), size=5), torch.zeros(2, 5)
+    verifier, counts = (
+        make_verifier(Policy(4, temperature=0.5, top_p=0.8), size=5),
+        torch.zeros(2, 5),
+    )
     for _ in range(3000):
-        drafted = [sampler.draft(draft, token_ids)]
+        drafted = [verifier.draft(draft, token_ids)]
         for place, token in enumerate(
-            sampler.verify(drafted, torch.stack([target, target.flip(0)]))
+            verifier.verify(drafted, torch.stack([target, target.flip(0)]))
         ):
             counts[place, token] += 1
     shares = counts / counts.sum(1, keepdim=True)
@@ -95,10 +100,10 @@ def test_rejection_sampling_keeps_the_policys_distribution():
 
 def test_sampled_answers_have_the_targets_distribution(tmp_path):
     folder = save_model(tmp_path, dtype=torch.float32, num_hidden_layers=1, edit=silence_padding)
-    model, draft, sampler = (
+    model, draft, verifier = (
         load_model(folder),
         noisy_copy(folder, 0.02),
-        make_sampler(Policy(2, 0.5)),
+        make_verifier(Policy(2, temperature=0.5)),
     )
     expected = {(): 1.0}
     for _ in range(3):
@@ -110,7 +115,7 @@ def test_sampled_answers_have_the_targets_distribution(tmp_path):
         expected = longer
     runs = 120
     counts = collections.Counter(
-        tuple(decode(model, draft, sampler, 3).token_ids) for _ in range(runs)
+        tuple(decode(model, draft, verifier, 3).token_ids) for _ in range(runs)
     )
     assert counts.keys() <= expected.keys()
     # Chi-squared with 7 degrees of freedom passes 30 once in 10,000 times.

@@ -11,7 +11,7 @@ from tests.objectives.helpers import POLICY, RAW, ROWS, TOKENS, WIDTH, random, w
     [
         ({"hidden": None, "topk": POLICY}, "only the top 5.*Use SparseTVD, or capture"),
         ({"hidden": None, "topk": RAW}, "only the top 5 tokens of each row. Capture again"),
-        ({"head": None}, "lacks the target's head"),
+        ({"head": None}, "lacks the target's head.*convert --model"),
     ],
 )
 def test_dense_losses_need_the_whole_distribution(tmp_path, cache, message):
@@ -26,6 +26,7 @@ def test_dense_losses_need_the_whole_distribution(tmp_path, cache, message):
         ({"hidden": None, "topk": RAW}, "raw top-k.*--topk-kind policy, or capture with --fields"),
         ({"topk": RAW}, "raw top-k.*Either use DenseLoss"),
         ({}, "has no top-k"),
+        ({"head": None}, "has no top-k.*convert --model` and use DenseLoss"),
         ({"topk": {"rows": "all"}}, "does not say"),
         ({"topk": {"kind": "policy"}}, "needs the policy's temperature"),
         ({"topk": POLICY | {"temperature": 0}}, "needs the policy's temperature"),

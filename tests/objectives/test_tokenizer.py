@@ -1,6 +1,6 @@
 import pytest
 
-from speccache import UsageError
+from speccache import PreflightError, UsageError
 from speccache_objectives import check_tokenizer
 from tests.objectives.helpers import word_tokenizer, write_cache
 
@@ -19,19 +19,19 @@ def test_an_equal_tokenizer_passes_until_it_gains_a_token(worded):
     for tokenizer in (plain, wrapped):
         check_tokenizer(worded, tokenizer)
         tokenizer.add_tokens(["<mask>"])
-        with pytest.raises(UsageError, match="'<mask>' is missing in the cache and 400 in the"):
+        with pytest.raises(PreflightError, match="'<mask>' is missing in the cache and 400 in the"):
             check_tokenizer(worded, tokenizer)
 
 
 def test_two_swapped_ids_above_255(worded):
     words = list(WORDS)
     words[300], words[399] = words[399], words[300]
-    with pytest.raises(UsageError, match="2 of 400 tokens: 'w300' is 300 in the cache and 399 in"):
+    with pytest.raises(PreflightError, match="2 of 400 tokens: 'w300' is 300 in the cache and 399"):
         check_tokenizer(worded, word_tokenizer(words))
 
 
 def test_a_shorter_vocabulary(worded):
-    with pytest.raises(UsageError, match="'w399' is 399 in the cache and missing in the draft"):
+    with pytest.raises(PreflightError, match="'w399' is 399 in the cache and missing in the"):
         check_tokenizer(worded, word_tokenizer(WORDS[:-1]))
 
 

@@ -23,7 +23,7 @@ def cache(tmp_path_factory):
     [(1, [15]), (2, [9, 15]), (3, [9, 12, 15]), (6, [0, 1, 4, 9, 12, 15])],
 )
 def test_sizes_from_one_cache_with_ties_to_the_lower_id(cache, size, token_ids):
-    vocabulary = DraftVocabulary.from_cache(cache, size)
+    vocabulary = DraftVocabulary.from_cache(Dataset(cache), size)
     assert vocabulary.token_ids.tolist() == token_ids
     assert [column + offset for column, offset in enumerate(vocabulary.d2t.tolist())] == token_ids
     assert vocabulary.t2d.tolist() == [token in token_ids for token in range(ROWS)]
@@ -54,5 +54,3 @@ def test_bad_requests(cache):
     for size in (0, ROWS + 1):
         with pytest.raises(UsageError, match="from 1 to the target's 24"):
             DraftVocabulary.from_cache(cache, size)
-    with pytest.raises(UsageError, match="takes the cache's path"):
-        DraftVocabulary.from_cache(Dataset(cache), 4)
