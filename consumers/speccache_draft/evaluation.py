@@ -1,5 +1,6 @@
 """Speculative decoding on prompts that training never saw, and what it accepted."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -116,6 +117,11 @@ def _target_settings(
     """The target and its prompts are those of a `capture --generate` that writes nothing."""
     plan = record.target_plan if record else Plan()
     if not (model := settings.model or plan.origin.get("model")):
+        if not Path(settings.draft).is_dir():
+            raise UsageError(
+                f"--draft {settings.draft} is no folder. Give the --out of `speccache train`, or "
+                "for a model on the hub name its target with --model."
+            )
         cause = "its cache names no target" if record else f"it has no {RECORD}"
         raise UsageError(
             f"The target of --draft {settings.draft} is unknown: {cause}. Check the path, or name "

@@ -57,7 +57,9 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
     """Return the state to resume from, or None for a new run. Refuse any other folder."""
     out = Path(settings.out)
     if not (out / CHECKPOINT).exists():
-        if out.exists() and (not out.is_dir() or {f.name for f in out.iterdir()} - {_STAGING}):
+        if out.is_file():
+            raise UsageError(f"{out} is a file. Give a folder as --out.")
+        if out.exists() and {file.name for file in out.iterdir()} - {_STAGING}:
             raise UsageError(f"{out} is not empty, and has no {CHECKPOINT}. Give a new --out.")
         return None
     try:

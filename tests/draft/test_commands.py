@@ -192,6 +192,7 @@ def test_a_tokenizer_with_several_templates_is_saved_whole(space, tmp_path):
 
 def test_a_folder_of_anything_else_is_left_alone(space, tmp_path):
     assert "local folder" in space.train("eagle3", "memory://draft", code=2)["error"]
+    assert "is a file" in space.train("eagle3", space.data, code=2)["error"]
     assert "is not empty" in space.train("eagle3", space.small, code=2)["error"]
     space.train("eagle3", tmp_path, max_steps=1)
     assert "--seed was 0 and is 1" in space.train("eagle3", tmp_path, seed=1, code=2)["error"]
@@ -211,6 +212,7 @@ def test_evaluate_refuses_or_warns(space, tmp_path):
         ({"model": save_model(tmp_path / "wide", hidden_size=64)}, "embedding is (272, 32)"),
     ]:
         assert message in space.evaluate(draft, code=2, **more)["error"]
+    assert "is no folder" in space.evaluate(tmp_path / "nope", code=2)["error"]
     assert "name the target with --model" in space.evaluate(space.small, code=2)["error"]
     shutil.rmtree(cache)
     other = {"model": save_model(tmp_path / "other", seed=5), "limit": 1, "max_new_tokens": 2}
