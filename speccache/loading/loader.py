@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import math
-import numbers
 import os
 import warnings
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -14,7 +12,7 @@ import torch
 
 from speccache.dataset import Dataset
 from speccache.errors import UsageError
-from speccache.loading.arguments import require_whole
+from speccache.loading.arguments import checked_weights, given_rank, require_whole
 from speccache.loading.assembly import Assembler
 from speccache.loading.caches import Caches
 from speccache.loading.layout import Layout, make_layout
@@ -92,9 +90,9 @@ class Loader:
             raise UsageError("A layout pads as its trainer does. Leave out cp_size, or the layout.")
         if layout_options and layout is None:
             raise UsageError("layout_options are a layout's settings. Give its name as `layout`.")
-        weights = _checked_weights(weights)
+        weights = checked_weights(weights)
         self.dataset = dataset
-        self._given_rank = _given_rank(rank, world_size)
+        self._given_rank = given_rank(rank, world_size)
         self._caches = Caches(dataset)
         lengths = self._lengths = self._caches.lengths
         self._layout: Layout | None = None
@@ -307,28 +305,3 @@ def _warn_of_cuts(layout: Layout, fullest: int) -> None:
             f"hold {fullest:,}. Leave out batch_size, so that each row takes the samples that fit.",
             stacklevel=3,
         )
-
-
-def _checked_weights(weights: Mapping[str, float] | None) -> dict[str, float]:
-    if weights is None:
-        return {}
-    if not isinstance(weights, Mapping) or not all(
-        isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf
-        for weight in weights.values()
-    ):
-        raise UsageError(
-            f'`weights` takes a number from 0 up for each source, as in {{"code": 2.5}}; '
-            f"got {weights!r}."
-        )
-    return {name: float(weight) for name, weight in weights.items()}
-
-
-def _given_rank(rank: int | None, world_size: int | None) -> Rank | None:
-    if rank is None and world_size is None:
-        return None
-    if rank is None or world_size is None or rank >= world_size:
-        raise UsageError(
-            f"Give both rank and world_size, with rank from 0 to world_size - 1, or neither; "
-            f"got {rank} and {world_size}."
-        )
-    return Rank(int(rank), int(world_size))
