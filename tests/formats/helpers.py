@@ -49,6 +49,10 @@ def write_peers(tmp_path, name, lengths=(5, 9, 3, 7)):
     ours, theirs = write_ours(tmp_path / "ours", lengths), tmp_path / name
     speccache.convert(ours, theirs, to=name, **EXPORTING.get(name, {}))
     (theirs / RECORD).unlink()
+    if name == "automodel":
+        # Its head is served only for a family that is known.
+        manifest = theirs / "manifest.json"
+        manifest.write_text(manifest.read_text().replace('"toy"', '"llama"'))
     return ours, theirs
 
 

@@ -214,6 +214,9 @@ def test_distillkits_gaps_damage_and_appended_pad_token(tmp_path):
     assert_same([trimmed], [speccache.Dataset(ours).read(0, 0, -1)], ["input_ids", "topk_logprobs"])
     (theirs / "data_1.parquet").unlink()
     os.truncate(theirs / "data_2.parquet", 100)
-    assert [p.file for p in validate(theirs).problems] == ["data_1.parquet", "data_2.parquet"]
+    assert [p.file for p in validate(theirs, pad_id=0).problems] == [
+        "data_1.parquet",
+        "data_2.parquet",
+    ]
     with pytest.raises(DamagedCacheError, match="1 of the 3 files"):
-        speccache.Dataset(theirs)
+        speccache.Dataset(theirs, pad_id=0)

@@ -36,19 +36,19 @@ def test_a_lossy_row_is_decoded_and_put_in_order(tmp_path):
         compressed_logprobs=[[list(values)]],
         bytepacked_indices=[[ids]],
     )
-    dataset = speccache.Dataset(tmp_path)
+    dataset = speccache.Dataset(tmp_path, pad_id=0)
     assert dataset[0]["topk_logprobs"].tolist() == [[-1, -2.5, -2.5, -3.5], [-math.inf] * 4]
     assert dataset[0]["topk_ids"].tolist() == [[5, 0, 2, 7], [0] * 4]
     assert dataset.manifest.field("topk_logprobs").attributes["lossy"]
     (tmp_path / "compression_config.yaml").write_text(CONFIG.replace("float16", "float32"))
     with pytest.raises(speccache.DamagedCacheError, match="row of 18 items, and not 22"):
-        speccache.Dataset(tmp_path)[0]
+        speccache.Dataset(tmp_path, pad_id=0)[0]
 
 
 def test_plain_columns_are_read_unless_they_are_logits(tmp_path):
     values = [[[-0.5, -1.0]], [[7.0, 2.0]]]
     save(tmp_path, input_ids=[[3, 4]] * 2, token_ids=[[[0, 6]]] * 2, top_values=values)
-    dataset = speccache.Dataset(tmp_path)
+    dataset = speccache.Dataset(tmp_path, pad_id=0)
     assert dataset[0]["topk_ids"].tolist() == [[0, 6], [0, 0]]
     assert dataset[0]["topk_logprobs"][0].tolist() == [-0.5, -1]
     with pytest.raises(speccache.DamagedCacheError, match="no log-probabilities"):
@@ -60,4 +60,4 @@ def test_the_legacy_layout_is_refused(tmp_path):
         tmp_path, input_ids=[[3]], packed_indices=[[[1]]], exact_values=[[[1.0]]], coeffs=[[[1.0]]]
     )
     with pytest.raises(speccache.UsageError, match="legacy"):
-        speccache.Dataset(tmp_path)
+        speccache.Dataset(tmp_path, pad_id=0)

@@ -23,8 +23,8 @@ DECLARED = {
     "speculators": LAYERS,
     "modelopt": LAYERS | {"source_format": "modelopt"},
     "modelopt_sparse": {},
-    "distillkit": {},
-    "distillkit_lossy": {},
+    "distillkit": {"pad_id": 1},
+    "distillkit_lossy": {"pad_id": 1},
 }
 
 pytestmark = pytest.mark.skipif(not FIXTURES.is_dir(), reason=f"{FIXTURES} is absent")

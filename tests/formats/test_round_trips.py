@@ -86,10 +86,10 @@ def test_distillkit_keeps_every_row_but_the_last(lengths, k, dtype, seed):
         for sample in wanted:
             sample["loss_mask"][:] = True
             sample["topk_ids"][-1], sample["topk_logprobs"][-1] = 0, -torch.inf
-        found = speccache.Dataset(theirs)
+        found = speccache.Dataset(theirs, pad_id=50)
         order = np.random.default_rng(seed).permutation(len(lengths))
         assert_same([found[n] for n in order], [wanted[n] for n in order])
-        assert validate(theirs).problems == []
+        assert validate(theirs, pad_id=50).problems == []
 
 
 @settings(max_examples=10)

@@ -25,7 +25,7 @@ def export(cache, folder, to):
         pytest.param(
             "modelopt", ["--from", "modelopt", "--source-layers", "1,3,4"], marks=pytest.mark.slow
         ),
-        ("distillkit", []),
+        ("distillkit", ["--pad-id", 0]),
     ],
 )
 def test_a_peers_sound_cache_passes_and_has_a_page(cache, model, tmp_path, to, flags):

@@ -6,6 +6,7 @@ from speccache_peers.formats import (
     automodel_export,
     deepspec,
     distillkit,
+    distillkit_export,
     modelopt,
     modelopt_sparse,
     specforge,
@@ -30,5 +31,7 @@ FORMATS = (
         modelopt_sparse.Exporter,
         modelopt_sparse.recognizes,
     ),
-    ForeignFormat("distillkit", distillkit.Cache, distillkit.Exporter, distillkit.recognizes),
+    ForeignFormat(
+        "distillkit", distillkit.Cache, distillkit_export.Exporter, distillkit.recognizes
+    ),
 )

@@ -42,7 +42,10 @@ KEYS = {"aux_hidden": "target_hidden_states", "last_hidden": "target_last_hidden
 LENGTHS = "speccache.lengths"
 
 _SHARD = re.compile(r"shard-[0-9]{6}\.safetensors")
-_SCALES_LOGITS = ("cohere", "falcon_h1", "gemma", "granite", "minicpm")
+# The families whose logits are known to be the head's product alone, which is all that is stored.
+_PLAIN_HEAD = re.compile(
+    r"llama(4|4_text)?|mistral|mixtral|phi3|smollm3|gpt(2|_neox|_oss)|(qwen|deepseek|glm|olmo)\w*"
+)
 _MAX_SAMPLES = 20_000_000
 _MAX_SHARDS = 1_000_000
 _GLANCE_ROWS = 256
@@ -123,9 +126,9 @@ class Cache(ForeignCache):
             self.omissions.append(Problem(WEIGHTS, "is missing, and with it the target's head"))
         else:
             self.files.append(WEIGHTS)
-            if self.target.model_type.startswith(_SCALES_LOGITS):
+            if not _PLAIN_HEAD.fullmatch(self.target.model_type):
                 self.warnings.append(
-                    f"A {self.target.model_type} model may scale or cap its logits, which "
+                    f"A {self.target.model_type} model may scale, cap or bias its logits, which "
                     f"{folder.name} does not record, so its head is not served. `speccache "
                     "convert` with --model makes a cache with the whole head."
                 )

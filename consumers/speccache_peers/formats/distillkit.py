@@ -1,10 +1,11 @@
 """DistillKit's compressed log-probabilities: Parquet files with a top-k row for each token."""
 
 import bisect
+import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping
-from functools import partial
-from typing import Any, BinaryIO
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +17,13 @@ from numpy.typing import NDArray
 from speccache import UsageError
 from speccache.plugin import (
     DamagedFileError,
-    Export,
-    ExportSource,
     ForeignCache,
     ForeignFolder,
-    Part,
     Problem,
     TokenizerInfo,
     UnusableCacheError,
 )
-from speccache_peers.formats import writing
-from speccache_peers.formats.distillkit_codec import Config, decode_values, pack_bits, unpack_bits
+from speccache_peers.formats.distillkit_codec import Config, decode_values, unpack_bits
 from speccache_peers.formats.parquet_rows import ParquetRows
 from speccache_peers.formats.reading import (
     first_readable,
@@ -38,25 +35,23 @@ from speccache_peers.formats.reading import (
     topk_fields,
 )
 
-_CONFIG = "compression_config.yaml"
+CONFIG = "compression_config.yaml"
 _NUMBERED = re.compile(r"data_([0-9]{1,12})\.parquet")
 # The columns of ids and of values.
-_PACKED = ("bytepacked_indices", "compressed_logprobs")
+PACKED = ("bytepacked_indices", "compressed_logprobs")
 _PLAIN = ("token_ids", "top_values")
-_BYTES = pa.list_(pa.list_(pa.uint8()))
-_SCHEMA = pa.schema({"input_ids": pa.list_(pa.uint64()), _PACKED[1]: _BYTES, _PACKED[0]: _BYTES})
-_ROW_GROUP_BYTES = 4 << 20
+_GLANCE_ROWS = 64
 
 
 def recognizes(folder: ForeignFolder) -> bool:
-    if _CONFIG in folder.glance:
+    if CONFIG in folder.glance:
         return True
     for name in [name for name in folder.glance if name.endswith(".parquet")][:1]:
         try:
             columns = set(_footer(folder, name).schema.to_arrow_schema().names)
         except DamagedFileError:
             return False
-        return bool(columns & {_PACKED[1], _PLAIN[1], "packed_indices"})
+        return bool(columns & {PACKED[1], _PLAIN[1], "packed_indices"})
     return False
 
 
@@ -95,9 +90,9 @@ class Cache(ForeignCache):
         self._values = ParquetRows(folder.path, self._columns, 4)
         self._config = None
         attributes: dict[str, Any] = {"kind": "raw", "rows": "all"}
-        if self._columns == _PACKED:
-            self._config = config = read_document(folder, _CONFIG, Config, _parse_yaml)
-            self.files = [_CONFIG, *self.files]
+        if self._columns == PACKED:
+            self._config = config = read_document(folder, CONFIG, Config, _parse_yaml)
+            self.files = [CONFIG, *self.files]
             self.tokenizer, self._width = TokenizerInfo(size=config.d), config.k
             if not config.is_exact:
                 attributes["lossy"] = True
@@ -105,11 +100,26 @@ class Cache(ForeignCache):
             self._width = first_readable(folder, len(self.ids), self._plain_width)
         self.fields = topk_fields(self._width, attributes)
         self._pad_id = None if folder.export else folder.declared.pad_id
-        if self._pad_id is None and not folder.export:
-            self.warnings.append(
-                "DistillKit stores no loss mask, so every token is supervised. Its sampler appends "
-                "one pad token to most samples, which --pad-id (pad_id= in Python) trims."
+        if not folder.export:
+            self._check_pad_id()
+            self.warnings.append("DistillKit stores no loss mask, so every token is supervised.")
+
+    def _check_pad_id(self) -> None:
+        endings: Counter[int] = Counter()
+        for sample in range(min(len(self.ids), _GLANCE_ROWS)):
+            with contextlib.suppress(DamagedFileError):
+                endings.update(self._ids(sample)[-1:].tolist())
+        seen = "".join(
+            f" Of its first {endings.total()} samples, {count} end in token {token}."
+            for token, count in endings.most_common(1)
+        )
+        if self._pad_id is None:
+            raise UsageError(
+                f"{self.folder.name} does not record the pad token that DistillKit's sampler "
+                f"appends. Give the tokenizer's pad id as --pad-id (pad_id= in Python).{seen}"
             )
+        if not endings[self._pad_id] and max(endings.values(), default=0) > endings.total() / 2:
+            self.warnings.append(f"{self.folder.name} may have another pad token.{seen}")
 
     def _list_row_groups(self) -> tuple[str, str]:
         """List the readable files' row groups, and return the columns that they have."""
@@ -119,7 +129,7 @@ class Cache(ForeignCache):
                 footer = _footer(self.folder, name)
                 columns = set(footer.schema.to_arrow_schema().names)
                 self._refuse_unsupported(columns)
-                wanted = wanted or next((c for c in (_PACKED, _PLAIN) if columns >= set(c)), None)
+                wanted = wanted or next((c for c in (PACKED, _PLAIN) if columns >= set(c)), None)
                 if wanted is None or not columns >= {"input_ids", *wanted}:
                     raise DamagedFileError(name, "lacks the columns of tokens and top-k rows")
             except DamagedFileError as error:
@@ -169,13 +179,16 @@ class Cache(ForeignCache):
             raise DamagedFileError(place[0], f"has top-k rows of {width} slots")
         return int(width)
 
+    def _ids(self, sample: int) -> NDArray[np.int64]:
+        name, *_ = place = self._place(sample)
+        ids = _flattened(name, self._tokens.row(*place)["input_ids"])
+        return _numbers(name, ids, "iu").astype(np.int64)
+
     def read(
         self, sample: int, names: Collection[str], tokens: slice
     ) -> Mapping[str, torch.Tensor]:
         name, *_ = place = self._place(sample)
-        ids = _numbers(name, _flattened(name, self._tokens.row(*place)["input_ids"]), "iu").astype(
-            np.int64
-        )
+        ids = self._ids(sample)
         length = len(ids) - bool(len(ids) > 1 and ids[-1] == self._pad_id)
         values = token_fields(name, torch.from_numpy(ids), None)
         if names:
@@ -234,62 +247,3 @@ def _matrix(name: str, cell: Any, width: int | None, kinds: str = "iu") -> NDArr
             f"has a top-k row of {min(widths - {width})} items, and not {width}",
         )
     return numbers.reshape(len(rows), width)
-
-
-class Exporter(Export):
-    keeps = ()
-
-    def __init__(self, source: ExportSource) -> None:
-        super().__init__(source)
-        source.take("topk_ids", "topk_logprobs")
-        topk = source.field("topk_logprobs")
-        if topk.attributes.get("kind") != "raw" or topk.attributes.get("rows") == "supervised":
-            raise source.refuse(
-                "needs a raw top-k for every token, prompts too, and this cache has "
-                f"{topk.attributes}. Capture with --topk-kind raw --topk-rows all."
-            )
-        size = writing.vocabulary_size(source)
-        self._config = Config(
-            d=max(2, size), k=topk.width, exact_k=topk.width, delta_encoding=False
-        )
-        self._sizes = source.lengths * (8 + self._config.id_bytes + sum(self._config.value_parts))
-        self.warnings.append(
-            "DistillKit has no top-k row for a sample's last token, so any is left out."
-        )
-
-    def planned_bytes(self) -> int:
-        return int(self._sizes.sum())
-
-    def parts(self) -> Iterator[Part]:
-        for number, samples in enumerate(writing.cut_shards(self._sizes, writing.SHARD_BYTES)):
-            tokens = writing.count_tokens(self.source, samples)
-            yield Part(f"data_{number}.parquet", partial(self._write_file, samples), tokens)
-        text = yaml.safe_dump(self._config.model_dump(mode="json"))
-        yield Part(_CONFIG, lambda stream: stream.write(text.encode()))
-
-    def _write_file(self, samples: range, stream: BinaryIO) -> None:
-        with pq.ParquetWriter(
-            stream, _SCHEMA, compression="snappy", write_page_checksum=True
-        ) as writer:
-            for group in writing.cut_shards(
-                self._sizes[samples.start : samples.stop], _ROW_GROUP_BYTES
-            ):
-                writer.write_table(pa.Table.from_batches([self._encode(samples[n]) for n in group]))
-
-    def _encode(self, number: int) -> Any:
-        sample = self.source.read(number)
-        columns: list[NDArray[Any]] = [
-            sample["input_ids"].numpy().astype(np.uint64),
-            sample["topk_logprobs"].numpy().view(np.uint8)[:-1],
-            pack_bits(sample["topk_ids"].numpy()[:-1], self._config.id_bits),
-        ]
-        return pa.RecordBatch.from_arrays(list(map(_one_cell, columns)), schema=_SCHEMA)
-
-
-def _one_cell(values: NDArray[Any]) -> Any:
-    items = pa.array(values.reshape(-1))
-    if values.ndim == 2:
-        items = pa.ListArray.from_arrays(
-            np.arange(len(values) + 1, dtype=np.int32) * values.shape[1], items
-        )
-    return pa.ListArray.from_arrays(np.array([0, len(items)], np.int32), items)

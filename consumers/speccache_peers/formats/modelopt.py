@@ -40,8 +40,6 @@ def _in_files_order(layers: tuple[Layer, ...]) -> list[Layer]:
 
 
 class Cache(TorchFilesCache):
-    has_optional_mask = True
-
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         self.files = [
@@ -53,6 +51,8 @@ class Cache(TorchFilesCache):
             self.ids = [unquote(name.rpartition("+")[2]) for name in self.ids]
         first = first_readable(folder, len(self.files), self._load_sample)
         self._flag = _flag(first)
+        # Only a dump that is warned of below may go without.
+        self.has_optional_mask = not first.has("loss_mask")
         prenorm = self._is_prenorm(first)
         keys = {"aux_hidden": "aux_hidden_states"} if first.has("aux_hidden_states") else {}
         keys["last_hidden_prenorm" if prenorm else "last_hidden"] = "hidden_states"

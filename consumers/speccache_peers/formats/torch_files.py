@@ -13,6 +13,7 @@ import torch
 
 from speccache import UsageError
 from speccache.plugin import DamagedFileError, ForeignCache
+from speccache_peers.formats.layer_count import contradicting_count
 from speccache_peers.formats.reading import (
     Layer,
     declared_layers,
@@ -72,6 +73,7 @@ class SampleFile:
 class TorchFilesCache(ForeignCache):
     #: The files' key for each field.
     keys: dict[str, str]
+    #: Whether a file may lack its mask, and then supervises every token.
     has_optional_mask = False
 
     def file_of(self, sample: int) -> str:
@@ -97,6 +99,13 @@ class TorchFilesCache(ForeignCache):
                 raise UsageError(
                     f"The layers of {self.folder.name} are {aux.shape[1]} wide together, so they "
                     f"are not {len(layers)}. Name all that it holds in --source-layers."
+                )
+            is_told = last or self.folder.export
+            if not is_told and (count := contradicting_count(aux, len(layers))):
+                raise UsageError(
+                    f"The states of {self.folder.name} are those of {count} layers, "
+                    f"{aux.shape[1] // count} wide each, and --source-layers names {len(layers)}. "
+                    "Name all that it holds; --layers selects among them."
                 )
             width = aux.shape[1] // len(layers)
         dtype = float_type(first.name, states[last or "aux_hidden"])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from speccache.plugin import ExportSource, Part
+from speccache.plugin import ExportSource, Part, within_budget
 from speccache_objectives import DraftVocabulary
 from speccache_peers.formats.reading import Layer
 
@@ -30,13 +30,8 @@ def sample_parts(source: ExportSource, paths: Sequence[str], write: Any) -> Iter
 
 def cut_shards(sizes: NDArray[np.int64], most: int) -> list[range]:
     """Group samples in order, so that a group's sizes pass `most` only if it has one sample."""
-    shards, start, total = [], 0, 0
-    for sample, size in enumerate(sizes.tolist()):
-        if total and total + size > most:
-            shards.append(range(start, sample))
-            start, total = sample, 0
-        total += size
-    return [*shards, range(start, len(sizes))]
+    groups = within_budget(range(len(sizes)), sizes.tolist().__getitem__, most)
+    return [range(group[0], group[-1] + 1) for group in groups]
 
 
 def count_tokens(source: ExportSource, samples: range) -> int:
@@ -107,6 +102,11 @@ def model_name(source: ExportSource) -> str:
         raise source.refuse(
             "records the target's name, which this cache does not. Give it as --model-name, "
             "spelt as in the trainer's config."
+        )
+    if "; " in name and not source.options.model_name:
+        raise source.refuse(
+            f"records one name of the target, and this cache's parts have several: {name}. "
+            "Choose with --model-name."
         )
     return name
 
