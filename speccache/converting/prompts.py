@@ -13,6 +13,7 @@ from speccache.format.description import Reject
 from speccache.format.limits import MAX_TEXT_LENGTH
 from speccache.reading.stored import StoredReader
 from speccache.reporting import Reporter
+from speccache.writing.inheritance import CONVERTED
 from speccache.writing.prompts import Prompt, PromptSource, SourceReport
 from speccache.writing.reject_limit import RejectLimit
 
@@ -30,7 +31,7 @@ class SelectedPrompts(PromptSource):
         self.tokenizer = selection.dataset.manifest.tokenizer
 
     def identify(self, pinned: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
-        return {"converted": self._identity}
+        return {CONVERTED: self._identity}
 
     def tokenizer_json(self) -> str | None:
         return self._selection.dataset.tokenizer_json

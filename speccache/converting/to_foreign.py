@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from speccache.converting.export import Export, ExportOptions, ExportSource
+from speccache.converting.export import Export, ExportOptions, ExportSource, Part
 from speccache.converting.prompts import cause_of
 from speccache.converting.selection import Selection, lossy_codecs
+from speccache.converting.source_times import forget_times, note_times, require_same_times
 from speccache.errors import (
-    CaptureError,
     DamagedCacheError,
     IdentityError,
     PreflightError,
-    SpeccacheError,
     UsageError,
 )
 from speccache.foreign.interface import ForeignFormat
@@ -25,9 +24,10 @@ from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
 from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
+from speccache.writing.preflight import HARMLESS
 from speccache.writing.ranks import Rank
+from speccache.writing.stopping import explaining_stops
 
-_HARMLESS = {"lost+found", ".DS_Store", ".gitkeep"}
 _LEAVE_OUT = (
     "An export leaves no sample out. Convert to the speccache format first, which lists and "
     "drops damaged samples, or choose the others with --samples and give a new DST."
@@ -51,6 +51,7 @@ def convert_to_foreign(
     source = export.source
     record = _make_record(selection, export, reporter)
     earlier = _find_earlier(store, record)
+    require_same_times(selection.reader, store)
     for note in export.notes:
         reporter.note(note)
     for warning in [*_losses(selection, export, stored_only), *export.warnings]:
@@ -59,11 +60,7 @@ def convert_to_foreign(
     size, left = export.planned_bytes(), sum(part.tokens for part in missing)
     total = int(source.lengths.sum())
     if missing:
-        _require_room(
-            store,
-            size * left // total,
-            max(p.tokens for p in missing) * size // total,
-        )
+        _require_room(store, size * left // total, max(p.tokens for p in missing) * size // total)
         reporter.note(
             f"To write: {len(missing):,} files, about {format_bytes(size * left / total)}."
         )
@@ -85,28 +82,34 @@ def convert_to_foreign(
 
     source.on_read = count
     try:
-        if earlier is None and not store.publish(RECORD, record.model_dump_json().encode()):
-            _find_earlier(store, record)
-        store.remove_abandoned()
-        for part in missing:
-            with store.stage(part.path) as staged:
-                part.write(staged.stream)
-                staged.publish()
-        if earlier is None or not earlier.complete:
-            finished = record.model_copy(update={"complete": True})
-            store.overwrite(RECORD, finished.model_dump_json().encode())
-        store.remove(paths.STAGING, paths.STAGED_NAME)
-        store.remove(paths.RUNS)
+        with explaining_stops(f"The conversion into {store.name}"):
+            _write(store, missing, selection, record, earlier)
     except DamagedCacheError as error:
         raise DamagedCacheError(f"{cause_of(error).rstrip('.')}. {_LEAVE_OUT}") from None
-    except OSError as error:
-        if isinstance(error, SpeccacheError):
-            raise
-        raise CaptureError(
-            f"The conversion into {store.name} stopped: {error}. What was written is safe. Mend "
-            "that, and run the same command again: it resumes."
-        ) from error
     return report | {"bytes": sum(store.size(p.path) for p in export.parts()), "complete": True}
+
+
+def _write(
+    store: Store,
+    parts: list[Part],
+    selection: Selection,
+    record: ExportRecord,
+    earlier: ExportRecord | None,
+) -> None:
+    if earlier is None and not store.publish(RECORD, record.model_dump_json().encode()):
+        _find_earlier(store, record)
+    store.remove_abandoned()
+    if parts:
+        note_times(selection.reader, store)
+    for part in parts:
+        with store.stage(part.path) as staged:
+            part.write(staged.stream)
+            staged.publish()
+    if earlier is None or not earlier.complete:
+        finished = record.model_copy(update={"complete": True})
+        store.overwrite(RECORD, finished.model_dump_json().encode())
+    store.remove(paths.STAGING, paths.STAGED_NAME)
+    forget_times(store)
 
 
 def _make_export(
@@ -145,7 +148,7 @@ def _find_earlier(store: Store, record: ExportRecord) -> ExportRecord | None:
         raise PreflightError(f"{file} is a file. Give a folder as DST.")
     earlier = read_record(store)
     if earlier is None:
-        names = set(store.names()) - _HARMLESS
+        names = set(store.names()) - HARMLESS
         if store.names(paths.RUNS) == ["staging"]:
             names.remove(paths.RUNS)
         if names:

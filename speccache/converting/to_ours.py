@@ -1,7 +1,6 @@
 """Converting to our format, through the Writer that every capture uses."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,24 +16,25 @@ from speccache.converting.prompts import (
     too_damaged,
 )
 from speccache.converting.selection import Selection, lossy_codecs
+from speccache.converting.source_times import forget_times, note_times, require_same_times
 from speccache.dataset import Dataset
-from speccache.errors import CaptureError, DamagedCacheError, PreflightError
+from speccache.errors import DamagedCacheError, PreflightError
 from speccache.format import paths
-from speccache.format.codec import EARLIER_CODECS, Codec
+from speccache.format.codec import Codec
 from speccache.format.description import Reject
 from speccache.format.fields import Field
-from speccache.format.identity import TOKENS
-from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reporting import Reporter, format_bytes
 from speccache.storage import open_store
+from speccache.writing.inheritance import CONVERTED_FROM, inherit_identity, inherit_origin
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Prompt
+from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.reject_limit import RejectLimit
+from speccache.writing.stopping import reworded
 from speccache.writing.writer import Writer
 
-# The new plan states these for itself.
-_NOT_INHERITED = {"fields", "layers", "seed", "converted", EARLIER_CODECS, TOKENS}
+_SMALLER = "take fewer --samples, --layers or --fields, or a smaller --codec"
 
 
 def convert_to_ours(
@@ -65,19 +65,26 @@ def convert_to_ours(
         codec=codec,
         shard_tokens=shard_tokens,
     )
-    with _naming_the_destination():
+    store, leads = open_store(destination), Rank.find().leads
+    with reworded("conversion", "DST", _SMALLER):
         if dry_run:
             preflight = writer.preview()
+            require_same_times(selection.reader, store)
             _announce(preflight, reporter)
             if preflight.refusal:
                 raise PreflightError(preflight.refusal)
             totals = preflight.plan.totals.model_dump()
             return totals | {"bytes": preflight.plan.planned_bytes, "complete": preflight.complete}
         with writer:
+            require_same_times(selection.reader, store)
+            if leads and writer.job_has_work:
+                note_times(selection.reader, store)
             if writer.needs_head:
                 writer.write_head(dataset._reader.read_head())
             _copy(dataset, writer, max_reject_rate)
-    return describe_manifest(open_store(destination), writer.manifest)
+    if leads:
+        forget_times(store)
+    return describe_manifest(store, writer.manifest)
 
 
 def _dataset_to_store(selection: Selection, stored_only: bool) -> Dataset:
@@ -97,13 +104,10 @@ def _recipe(selection: Selection, dataset: Dataset) -> Recipe:
         head_bytes = weights.bytes
     elif manifest.head is not None:
         head_bytes = sum(t.nbytes for t in dataset._reader.read_head().tensors().values())
-    identity = {n: v for n, v in joint_identity(manifest).items() if n not in _NOT_INHERITED}
-    if lossy := lossy_codecs(dataset):
-        identity[EARLIER_CODECS] = [*lossy]
     return Recipe(
         fields=[field for field in fields if field.name not in ("input_ids", "loss_mask")],
-        identity=identity,
-        origin={**joint_origin(manifest), "converted_from": selection.reader.name},
+        identity=inherit_identity(manifest.plans, lossy_codecs(dataset)),
+        origin=inherit_origin(manifest.plans) | {CONVERTED_FROM: selection.reader.name},
         target=manifest.target,
         target_config=dataset._reader.target_config(),
         head_bytes=head_bytes,
@@ -158,13 +162,3 @@ def _announce(preflight: Preflight, reporter: Reporter) -> None:
     )
     for warning in preflight.warnings:
         reporter.warn(warning)
-
-
-@contextlib.contextmanager
-def _naming_the_destination() -> Iterator[None]:
-    """The Writer's remedies name capture's flags, some of which this command lacks."""
-    try:
-        yield
-    except (PreflightError, CaptureError) as error:
-        text = str(error).replace("--out", "DST").replace("--limit, --max-length", "--samples")
-        raise type(error)(text) from error.__cause__

@@ -19,6 +19,7 @@ from speccache.reading.cache import Cache, OpenSample
 from speccache.reading.description import read_description
 from speccache.reporting import Reporter
 from speccache.storage import File
+from speccache.writing.inheritance import CONVERTED
 
 DUPLICATES = "duplicates"
 # Another tool's cache has no hash of the weights, so the model's name must stand for it.
@@ -26,9 +27,11 @@ _MODEL = "model"
 # These choose or name the samples, or are compared with the fields and codecs.
 _MAY_DIFFER = {
     *("data", "split", "limit", "seed", "min_supervised_tokens", TOKENS),
-    *("sampling_seed", "template_date", "converted"),
-    *("fields", "layers", EARLIER_CODECS),
+    *("sampling_seed", "template_date", CONVERTED),
+    *("fields", "layers", "topk_kind", "topk_rows", EARLIER_CODECS),
 }
+# The top-k fields state these too. Beyond those, they decide only generated text.
+_OF_A_POLICY = ("top_k", "temperature", "top_p")
 # Data sets share a few short conversations by chance.
 _CHANCE_SHARE = 0.1
 _MAX_SHOWN = 12
@@ -123,7 +126,8 @@ def _identities(manifest: Manifest, allowed: Collection[str]) -> Iterator[dict[s
     for plan in manifest.plans:
         members = {_MODEL: plan.origin.get(_MODEL), **plan.identity}
         members["codec"] = ", ".join(manifest.lossy_codecs()) or "exact"
-        yield {n: v for n, v in members.items() if n not in _MAY_DIFFER and n not in allowed}
+        free = {*_MAY_DIFFER, *allowed, *(() if members.get("generate") else _OF_A_POLICY)}
+        yield {name: value for name, value in members.items() if name not in free}
 
 
 def _token_keys(cache: Cache, stage: str, reporter: Reporter) -> Iterator[int]:

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from speccache.errors import (
-    CaptureError,
     DamagedCacheError,
     DamagedFileError,
     PreflightError,
-    SpeccacheError,
     UsageError,
 )
 from speccache.format import paths
@@ -29,6 +27,7 @@ from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
 from speccache.writing import finish
 from speccache.writing.preflight import HARMLESS
+from speccache.writing.stopping import explaining_stops
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,9 @@ def merge(
     reporter = reporter or Reporter()
     locations = [caches] if isinstance(caches, str | os.PathLike) else list(caches)
     if len(locations) < 2:
-        raise UsageError("Give at least two caches to merge.")
+        raise UsageError(
+            "Give at least two caches to merge; in Python as a list, merge([a, b], out)."
+        )
     allowed = {allow} if isinstance(allow, str) else set(allow)
     store, sources = open_store(out), [Cache(location) for location in locations]
     for source in sources:
@@ -190,15 +191,9 @@ def _checked(store: Store, files: Iterable[_Carried]) -> Iterator[FileEntry]:
 @contextlib.contextmanager
 def _explaining(store: Store) -> Iterator[None]:
     try:
-        yield
+        with explaining_stops(f"The merge into {store.name}"):
+            yield
     except DamagedFileError as error:
         raise DamagedCacheError(
             f"{store.name}/{error}. The caches to merge have all that it holds: give a new --out."
         ) from None
-    except OSError as error:
-        if isinstance(error, SpeccacheError):
-            raise
-        raise CaptureError(
-            f"The merge into {store.name} stopped: {error}. Mend that, and run the same command "
-            "again: it resumes."
-        ) from error

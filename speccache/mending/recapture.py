@@ -126,8 +126,10 @@ def keep_process_group(settings: CaptureSettings, stack: contextlib.ExitStack) -
 
     if not dist.is_initialized():
         timeout = datetime.timedelta(seconds=settings.stall_timeout)
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=timeout)
-        stack.callback(dist.destroy_process_group)
+        on_gpu = settings.device != "cpu" and torch.cuda.is_available()
+        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout)
+        # After one rank's failure NCCL would wait for the others, and the error never be shown.
+        stack.push(lambda failure, *_: None if failure and on_gpu else dist.destroy_process_group())
 
 
 class _NoData(PromptSource):

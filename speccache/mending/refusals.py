@@ -13,6 +13,7 @@ from speccache.mending.recapture import open_workshop
 from speccache.mending.settings import read_runs
 from speccache.reporting import name_some
 from speccache.storage import Store
+from speccache.writing.inheritance import CONVERTED_FROM, SALVAGED_FROM
 
 HOW_TO_SALVAGE = "To keep the sound samples in a new cache, give --salvage FOLDER."
 
@@ -56,8 +57,11 @@ def unobtainable(outline: Outline, lacking: list[str]) -> DamagedCacheError:
     if len(outline.plans) > 1:
         remedy = "Give a copy, or a sound cache that they were merged from, with --backup."
     else:
-        source = next(iter(outline.plans.values())).origin.get("converted_from")
-        writer = f"`speccache convert {shlex.quote(source)}` command" if source else "program"
+        origin, writer = next(iter(outline.plans.values())).origin, "program"
+        if source := origin.get(CONVERTED_FROM):
+            writer = f"`speccache convert {shlex.quote(source)}` command"
+        elif source := origin.get(SALVAGED_FROM):
+            writer = f"`speccache repair {shlex.quote(source)} --salvage` command"
         remedy = (
             f"Give a copy with --backup. Or give --reopen, and then run the {writer} that wrote "
             "the cache again: it redoes only those files."

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from speccache.errors import (
-    CaptureError,
     DamagedCacheError,
     DamagedFileError,
     IdentityError,
     IncompleteCacheError,
-    SpeccacheError,
     UsageError,
 )
 from speccache.format import paths
@@ -40,6 +38,7 @@ from speccache.reporting import Reporter, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog
+from speccache.writing.stopping import explaining_stops
 
 Location = str | os.PathLike[str]
 
@@ -107,16 +106,8 @@ class _RepairJob:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         try:
-            try:
-                with self._cleanup:
-                    yield
-            except OSError as error:
-                if isinstance(error, SpeccacheError):
-                    raise
-                raise CaptureError(
-                    f"The repair of {self._store.name} stopped: {error}. Nothing is lost. Mend "
-                    "that, and run the same command again: it resumes."
-                ) from error
+            with explaining_stops(f"The repair of {self._store.name}"), self._cleanup:
+                yield
         except BaseException as error:
             self._log.stop(error)
             raise

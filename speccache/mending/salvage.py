@@ -14,8 +14,7 @@ from speccache.errors import DamagedCacheError, DamagedFileError
 from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.description import Reject, SampleRecord
-from speccache.format.documents import HeadDocument, Manifest, Plan, seal
-from speccache.format.identity import TOKENS
+from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
 from speccache.format.limits import MAX_DOCUMENT_BYTES, MAX_TEXT_LENGTH
 from speccache.mending.outline import Outline, Slot, read_outline
 from speccache.mending.settings import was_captured
@@ -25,19 +24,19 @@ from speccache.reading.attachments import unpack_tokenizer
 from speccache.reading.cache import OpenSample
 from speccache.reading.description import read_description
 from speccache.reading.folder import as_damage
-from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reporting import Reporter
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
 from speccache.writing import finish
+from speccache.writing.inheritance import CONVERTED, SALVAGED_FROM, inherit_identity, inherit_origin
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
+from speccache.writing.stopping import reworded
 from speccache.writing.writer import Writer
 
 LOST = "lost to damage"
 # An attribute that tells, between planning and writing, where a prompt came from.
 _PLACE = "speccache.salvaged"
-_NOT_INHERITED = {"fields", "layers", "seed", "converted", TOKENS}
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,10 @@ def salvage(
     survey = Survey(outline)
     recipe, codec = _recipe(outline, lost_files, reporter)
     source = _SoundSamples(survey, _attachment(outline, paths.TOKENIZER, lost_files))
-    with Writer(out, source, recipe, codec=codec, max_reject_rate=1, reporter=reporter) as writer:
+    with (
+        reworded("salvage", "--salvage", "a URL"),
+        Writer(out, source, recipe, codec=codec, max_reject_rate=1, reporter=reporter) as writer,
+    ):
         if writer.needs_head:
             _copy_head(outline, target)
         for batch in writer.batches():
@@ -91,7 +93,7 @@ class _SoundSamples(PromptSource):
         self.tokenizer = survey.outline.contents.tokenizer
 
     def identify(self, pinned: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
-        return {"converted": {"salvaged_plans": [*self._survey.outline.plans]}}
+        return {CONVERTED: {"salvaged_plans": [*self._survey.outline.plans]}}
 
     def tokenizer_json(self) -> str | None:
         return unpack_tokenizer(self._packed_tokenizer) if self._packed_tokenizer else None
@@ -177,13 +179,10 @@ def _lost(sample_id: str, slot: Slot, cause: str) -> Reject:
 def _recipe(outline: Outline, lost_files: list[str], reporter: Reporter) -> tuple[Recipe, str]:
     """Return the new cache's recipe and codec."""
     contents, plans = outline.contents, outline.plans.values()
-    identity = {n: v for n, v in joint_identity(plans).items() if n not in _NOT_INHERITED}
     codecs = [slot.entry.codec for slot in outline.slots.values() if slot.entry]
     codecs += [plan.codec for plan in plans if isinstance(plan, Plan)]
-    lossy = outline.manifest.lossy_codecs() if outline.manifest else identity.get(EARLIER_CODECS)
-    names = [*(lossy if isinstance(lossy, list) else ()), *(str(c) for c in codecs if c.lossy)]
-    if names:
-        identity[EARLIER_CODECS] = [*dict.fromkeys(map(str, names))]
+    lossy = [name for plan in plans for name in _earlier_codecs(plan)]
+    lossy += [str(codec) for codec in codecs if codec.lossy]
     if any(codec.lossy for codec in codecs):
         reporter.warn(
             "The new cache is stored with the codec lossless, and so is larger: a lossy codec "
@@ -193,13 +192,18 @@ def _recipe(outline: Outline, lost_files: list[str], reporter: Reporter) -> tupl
     config = _attachment(outline, paths.CONFIG, lost_files)
     recipe = Recipe(
         fields=[f for f in contents.fields if f.name not in ("input_ids", "loss_mask")],
-        identity=identity,
-        origin={**joint_origin(plans), "salvaged_from": outline.store.name},
+        identity=inherit_identity(plans, lossy),
+        origin=inherit_origin(plans) | {SALVAGED_FROM: outline.store.name},
         target=contents.target,
         target_config=config.decode() if config else None,
         head_bytes=weights.bytes if weights and outline.head_info() else 0,
     )
     return recipe, "raw" if all(codec.name == "raw" for codec in codecs) else "lossless"
+
+
+def _earlier_codecs(plan: PlanSummary) -> list[str]:
+    names = plan.identity.get(EARLIER_CODECS)
+    return list(map(str, names)) if isinstance(names, list) else []
 
 
 def _attachment(outline: Outline, path: str, lost_files: list[str]) -> bytes | None:

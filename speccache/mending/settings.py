@@ -13,6 +13,7 @@ from speccache.format import paths
 from speccache.format.documents import PlanSummary
 from speccache.mending.outline import Outline
 from speccache.storage import Store
+from speccache.writing.inheritance import CONVERTED
 from speccache.writing.runs import KEPT_SETTINGS, read_run
 
 #: What a user may give anew. None of these may change the identity.
@@ -58,7 +59,7 @@ _PLAIN_WORD = re.compile(r"\w*")
 
 def was_captured(plan: PlanSummary) -> bool:
     """Whether `speccache capture` wrote the plan, and not a conversion or somebody's program."""
-    return "engine" in plan.identity and "converted" not in plan.identity
+    return "engine" in plan.identity and CONVERTED not in plan.identity
 
 
 def read_runs(store: Store) -> dict[str, dict[str, Any]]:

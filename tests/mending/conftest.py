@@ -1,6 +1,6 @@
 import pytest
 
-from speccache import plugins
+from speccache import entry_points
 from speccache.capturing import run
 from tests.mending import toy
 from tests.storage.conftest import remote  # noqa: F401
@@ -13,11 +13,13 @@ def engine(monkeypatch):
     def make_source(settings, target):
         if settings.engine == "toy":
             return toy.ToySource(settings)
-        return plugins.load_plugin(plugins.PROMPT_SOURCES, "conversations", "")(settings, target)
+        return entry_points.load_plugin(entry_points.PROMPT_SOURCES, "conversations", "")(
+            settings, target
+        )
 
     def load_plugin(group, name, flag):
         made = {"toy": toy.ToyProducer, "conversations": make_source}
-        return made.get(name) or plugins.load_plugin(group, name, flag)
+        return made.get(name) or entry_points.load_plugin(group, name, flag)
 
     monkeypatch.setattr(run, "load_plugin", load_plugin)
     monkeypatch.setattr(toy, "ENGINE", toy.Engine())
