@@ -10,7 +10,7 @@ from speccache.plugin import Producer
 if TYPE_CHECKING:
     from torch import nn
 
-    from speccache import Head
+    from speccache_forward.head_files import read_head
     from speccache_forward.recipe import base_recipe
     from speccache_forward.target import StoredTarget, choose_device, parse_options
 else:
@@ -20,6 +20,7 @@ else:
         "base_recipe": "recipe",
         "choose_device": "target",
         "parse_options": "target",
+        "read_head": "head_files",
     }
 
     def __getattr__(name: str) -> Any:
@@ -36,24 +37,13 @@ def make_producer(settings: CaptureSettings) -> Producer:
     return ForwardProducer(settings)
 
 
-def read_head(settings: CaptureSettings) -> "Head":
-    """Return the embedding, norm and head of `settings.model`, and read no layer."""
-    _require_transformers()
-    from speccache_forward import head_files
-    from speccache_forward.target import StoredTarget
-
-    return head_files.read_head(StoredTarget(settings))
-
-
 def load_target(settings: CaptureSettings) -> tuple[Any, list["nn.Module"]]:
     """Return the whole model of `settings.model` on one device, and its decoder layers."""
     _require_transformers()
     from speccache_forward import anatomy, loading
     from speccache_forward.target import Target
 
-    target = Target(settings)
-    placement = {"device_map": {"": target.device}} if target.device.type == "cuda" else {}
-    model = loading.load_model(target, **placement)
+    model = loading.load_whole_model(Target(settings))
     return model, anatomy.find_layers(model)
 
 

@@ -41,9 +41,8 @@ def find_layers(model: Any) -> list[nn.Module]:
 def find_decoder(model: Any) -> nn.Module:
     """Return the innermost model that holds the layers. Its output is the final state."""
     first = find_layers(model)[0]
-    return [m for m in model.modules() if isinstance(m, PreTrainedModel) and first in m.modules()][
-        -1
-    ]
+    models = [m for m in model.modules() if isinstance(m, PreTrainedModel)]
+    return [m for m in models if first in m.modules()][-1]
 
 
 def find_experts(model: Any) -> dict[int, nn.Module]:

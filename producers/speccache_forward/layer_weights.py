@@ -18,13 +18,14 @@ from transformers import core_model_loading, modeling_utils
 
 from speccache import CaptureError
 from speccache_forward.anatomy import find_layers
+from speccache_forward.fp8 import widening_whole_blocks
 from speccache_forward.loading import load_model, without_progress_bars
 from speccache_forward.target import Target
 
 
 class LayerWeights:
     def __init__(self, target: Target) -> None:
-        self._device = target.device
+        self._target = target
         self._keys: dict[int, list[str]] = defaultdict(list)
         with mock.patch.object(
             modeling_utils, "convert_and_load_state_dict_in_model", self._hold_back
@@ -37,7 +38,11 @@ class LayerWeights:
 
     def load(self, number: int) -> None:
         layer, keys = self.layers[number], self._keys[number]
-        with contextlib.ExitStack() as stack, without_progress_bars():
+        with (
+            contextlib.ExitStack() as stack,
+            without_progress_bars(),
+            widening_whole_blocks(self._target),
+        ):
             # Read, not mapped: the reading is then done here, beside the previous layer's forward.
             opened = {
                 file: stack.enter_context(safetensors.safe_open(file, "pt", backend="pread"))
@@ -50,11 +55,10 @@ class LayerWeights:
         if missing := [name for name, tensor in layer.state_dict().items() if tensor.is_meta]:
             raise CaptureError(
                 f"The checkpoint lacks {len(missing)} of the model's weights, or has them in "
-                "another "
-                f"shape, such as {missing[0]} of layer {number}. Give the whole checkpoint, and a "
-                "new --out."
+                f"another shape, such as {missing[0]} of layer {number}. Give the whole "
+                "checkpoint, and a new --out."
             )
-        layer.requires_grad_(False).to(self._device)
+        layer.requires_grad_(False).to(self._target.device)
 
     def drop(self, number: int) -> None:
         layer = self.layers[number]

@@ -10,7 +10,15 @@ import transformers
 
 from speccache import CaptureError, SpeccacheError
 from speccache_forward.anatomy import find_layers
+from speccache_forward.fp8 import widening_whole_blocks
 from speccache_forward.target import Target
+
+
+def load_whole_model(target: Target) -> Any:
+    """Return the model with all of its weights on the target's device."""
+    if target.device.type == "cpu":
+        return load_model(target)
+    return load_model(target, device_map={"": target.device})
 
 
 def load_model(target: Target, **placement: Any) -> Any:
@@ -20,13 +28,18 @@ def load_model(target: Target, **placement: Any) -> Any:
         stated = target.quantisation | {"dequantize": True}
         placement["quantization_config"] = transformers.FineGrainedFP8Config.from_dict(stated)
     try:
-        with contextlib.nullcontext() if os.isatty(2) else without_progress_bars():
+        with (
+            contextlib.nullcontext() if os.isatty(2) else without_progress_bars(),
+            widening_whole_blocks(target),
+        ):
             model, report = target.model_class.from_pretrained(
                 checkpoint.location,
                 revision=checkpoint.revision,
                 dtype=target.dtype,
                 trust_remote_code=target.trust_remote_code,
                 use_safetensors=True,
+                # On a GPU it would fetch the hub's newest kernels, which no identity pins.
+                use_kernels=False,
                 output_loading_info=True,
                 **target.options.model_dump(include={"attn_implementation"}, exclude_none=True),
                 **placement,
@@ -51,8 +64,7 @@ def load_model(target: Target, **placement: Any) -> Any:
     if unused and not target.options.allow_unused_weights:
         raise CaptureError(
             f"transformers would ignore {len(unused)} tensors of --model {checkpoint.name}, such "
-            "as "
-            f"{unused[0]}. Check that config.json fits the weights. If they do not matter, add "
+            f"as {unused[0]}. Check that config.json fits the weights. If they do not matter, add "
             "--engine-option allow_unused_weights=true."
         )
     for weight in model.parameters():

@@ -3,9 +3,9 @@
 import contextlib
 import gc
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from speccache import CaptureError, CaptureSettings, Head, Prompt, UsageError
 from speccache.plugin import Completion, Producer, Reject
@@ -21,6 +21,8 @@ from speccache_forward.target import Target
 from speccache_topk import Policy, Sampler, Scorer
 
 _PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
+# Not cuDNN's, which torch prefers on some GPUs: it compiles anew for every length of a sample.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class ForwardProducer(Producer):
@@ -38,7 +40,7 @@ class ForwardProducer(Producer):
         self.collective = settings.fsdp > 1
         self._scorer = Scorer.from_settings(settings)
         self._sampler = (
-            Sampler(Policy.from_settings(settings), settings.sampling_seed or 0)
+            Sampler(Policy.from_settings(settings), seed=settings.sampling_seed or 0)
             if settings.generate
             else None
         )
@@ -48,8 +50,16 @@ class ForwardProducer(Producer):
 
     @torch.no_grad()
     def load(self) -> None:
-        with self._naming_lack_of_memory():
-            self._load()
+        try:
+            with self._running():
+                self._load()
+        except ImportError as error:
+            # transformers looks for some kernels only at the first forward.
+            raise CaptureError(
+                f"transformers lacks a kernel for --model {self._target.checkpoint.name} "
+                f"({error}). Its FP8 kernels come from the hub, so run once with a network. Or "
+                "give the model's bf16 checkpoint, and a new --out."
+            ) from None
 
     def _load(self) -> None:
         target = self._target
@@ -86,7 +96,7 @@ class ForwardProducer(Producer):
     @torch.no_grad()
     def forward(self, batch: Sequence[Prompt]) -> Iterator[Values | Completion | Reject]:
         assert self._forwards is not None
-        with self._naming_lack_of_memory():
+        with self._running():
             if self._sampler is None:
                 yield from self._forwards.values(batch)
             else:
@@ -124,15 +134,13 @@ class ForwardProducer(Producer):
 
             weights = LayerWeights(target)
             return StreamingRunner(weights, target.options.block_tokens, target.device)
-        placement: dict[str, Any] = (
-            {"device_map": {"": target.device}} if target.device.type == "cuda" else {}
-        )
-        return Runner(loading.load_model(target, **placement))
+        return Runner(loading.load_whole_model(target))
 
     @contextlib.contextmanager
-    def _naming_lack_of_memory(self) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         try:
-            yield
+            with sdpa_kernel(_ATTENTION_KERNELS):
+                yield
         except torch.OutOfMemoryError:
             resumes, restarts = "--fsdp on more ranks or --stream-layers", "--max-length"
             if self._settings.stream_layers:

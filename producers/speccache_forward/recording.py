@@ -40,9 +40,8 @@ class Recorder:
             final_norm.register_forward_pre_hook(self._keep_prenorm, with_kwargs=True)
         if "routed_experts" in self._fields:
             for slot, experts in enumerate(find_experts(runner.model).values()):
-                # First in line: expert parallelism's own hook sends the tokens away.
                 experts.register_forward_pre_hook(
-                    partial(self._keep_routes, slot), prepend=True, with_kwargs=True
+                    partial(self._keep_routes, slot), with_kwargs=True
                 )
 
     def record(self, samples: Sequence[torch.Tensor]) -> list[Values]:

@@ -5,6 +5,7 @@ import datetime
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -56,11 +57,17 @@ def check_layout(settings: CaptureSettings, target: Target) -> None:
         )
     if not dist.is_initialized() and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UsageError("--fsdp needs MASTER_ADDR and MASTER_PORT. Launch the job with torchrun.")
-    if settings.device not in (None, "cuda" if torch.cuda.is_available() else "cpu"):
+    if settings.device not in (None, target.device.type):
         raise UsageError(
             f"With --fsdp, transformers gives each rank its own GPU, not {target.device}. Leave "
-            "out "
-            "--device, and choose GPUs with CUDA_VISIBLE_DEVICES."
+            "out --device, and choose GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    # It would cut a weight and its scales apart at different rows, and say nothing.
+    if target.widens_fp8:
+        raise UsageError(
+            f"FP8 weights must be widened on {target.device}, which transformers does wrongly "
+            "under --fsdp. Give the model's bf16 checkpoint, or --stream-layers in place of --fsdp "
+            "and --ep, or use GPUs of compute capability 8.9 or more."
         )
 
 
@@ -69,6 +76,7 @@ class ShardedRunner(Runner):
 
     def __init__(self, settings: CaptureSettings, target: Target) -> None:
         self._device = device = target.device
+        self._has_finished = False
         names = {module: name for name, module in target.skeleton.named_modules()}
         # Stated here, since the default plan knows the layers only by their commonest name.
         every_layer = names[find_layers(target.skeleton)[0]].removesuffix("0") + "*"
@@ -78,18 +86,20 @@ class ShardedRunner(Runner):
                 dist.init_process_group(
                     "nccl" if device.type == "cuda" else "gloo", timeout=timeout
                 )
-                cleanup.callback(dist.destroy_process_group)
+                cleanup.callback(self._destroy, None)
             # On the host: it waits for no kernel, and notices a dead peer at once.
             self._roll_call = dist.new_group(backend="gloo", timeout=timeout)
-            cleanup.callback(dist.destroy_process_group, self._roll_call)
+            cleanup.callback(self._destroy, self._roll_call)
             layout = DistributedConfig(
                 fsdp_size=settings.fsdp,
                 fsdp_plan={every_layer: "free_full_weight"},
                 ep_size=settings.ep,
                 dp_replicate_size=dist.get_world_size() // settings.fsdp,
             )
-            # It comes frozen, and only so does FSDP2 take fp32 and bf16 parameters in one layer.
-            super().__init__(load_model(target, distributed_config=layout))
+            # transformers shards for the device that torch was built for, even if there is none.
+            with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device(device.type)):
+                # It comes frozen: only so does FSDP2 take fp32 and bf16 parameters in one layer.
+                super().__init__(load_model(target, distributed_config=layout))
             # The mesh's own groups have torch's short timeout, so the ranks meet here first.
             self._anyone_works(working=True)
             _gather_leaves(self.model)
@@ -103,10 +113,16 @@ class ShardedRunner(Runner):
         with _naming_lost_ranks():
             while self._anyone_works(working=False):
                 super()._call(input_ids=dummy)
+        self._has_finished = True
 
     def close(self) -> None:
         super().close()
         self._cleanup.close()
+
+    def _destroy(self, group: Any) -> None:
+        # After a failure NCCL would wait for ranks that are in a collective, and hide the error.
+        if self._has_finished or self._device.type == "cpu":
+            dist.destroy_process_group(group)
 
     def _call(self, **inputs: Any) -> Any:
         with _naming_lost_ranks():

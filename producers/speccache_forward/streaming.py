@@ -4,7 +4,6 @@ Each sample runs the model's own forward, as a coroutine that pauses in front of
 whatever an architecture passes from layer to layer is kept, and the arithmetic is the ordinary one.
 """
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -66,17 +65,20 @@ class StreamingRunner(Runner):
         return replies
 
     def _load(self, number: int) -> None:
-        with (
-            torch.cuda.stream(self._copy_stream) if self._copy_stream else contextlib.nullcontext()
-        ):
+        if self._copy_stream is None:
             self._weights.load(number)
-        if self._copy_stream is not None:
-            self._copy_stream.synchronize()
+            return
+        # For good, since this thread does nothing else. It began on GPU 0, and going back there
+        # would have every rank make a context on it.
+        torch.cuda.set_device(self._copy_stream.device)
+        torch.cuda.set_stream(self._copy_stream)
+        self._weights.load(number)
+        self._copy_stream.synchronize()
 
     def _drop(self, number: int) -> None:
         if self._copy_stream is not None:
             # The copy stream may reuse this memory at once, so the layer's kernels must be done.
-            torch.cuda.current_stream().synchronize()
+            torch.cuda.current_stream(self._copy_stream.device).synchronize()
         self._weights.drop(number)
 
 

@@ -216,9 +216,8 @@ class Target(StoredTarget):
             if name.endswith("weight") and tensor.dtype not in (*_FLOAT_NAMES, "F64"):
                 raise PreflightError(
                     f"--model {self.checkpoint.name} is quantised ({name} is {tensor.dtype}) in a "
-                    "way "
-                    f"that transformers does not load (quant_method: {method}). Give the model's "
-                    "bf16 checkpoint."
+                    f"way that transformers does not load (quant_method: {method}). Give the "
+                    "model's bf16 checkpoint."
                 )
 
 

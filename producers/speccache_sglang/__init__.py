@@ -14,4 +14,4 @@ def make_producer(settings: "CaptureSettings") -> "Producer":
     return SGLangProducer(settings)
 
 
-__all__ = ["make_producer"]
+__all__: list[str] = []

@@ -58,10 +58,9 @@ class Generator:
             return
         spreads = []
         for temperature in (1, 0.25):
-            trial = dataclasses.replace(self, policy=Policy(2, temperature))
-            logprobs = (await trial._ask(link, known, 1)).candidates(trial._width, self.vocab_size)[
-                1
-            ]
+            trial = dataclasses.replace(self, policy=Policy(2, temperature=temperature))
+            reply = await trial._ask(link, known, 1)
+            _, logprobs = reply.candidates(trial._width, self.vocab_size)
             spreads.append(np.ptp(logprobs[logprobs > _NEVER / 2]))
         if spreads[1] < 2 * spreads[0]:
             raise PreflightError(

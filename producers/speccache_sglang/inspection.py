@@ -22,6 +22,7 @@ _MUST_BE_OFF: dict[str, tuple[Any, ...]] = {
     "enable_mixed_chunk": (),
     "enable_prefill_cp": (),
     "enable_layernorm_sp": (),
+    "enable_two_batch_overlap": (),
     "enable_watermark": (),
     "pp_size": (1,),
     "disaggregation_mode": ("null",),

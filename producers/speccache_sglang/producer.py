@@ -93,7 +93,7 @@ class SGLangProducer(Producer):
         settings, vocab_size = self._settings, self._target.info.vocab_size
         self._num_tokens = min(self.tokenizer.size, vocab_size) if self.tokenizer else vocab_size
         if self._options.store_head:
-            self._head = read_head(settings)
+            self._head = read_head(self._target)
         if self._scorer is not None:
             # Most CPUs multiply 16-bit floats far more slowly.
             dtype = torch.float32 if self._device.type == "cpu" else self._target.dtype

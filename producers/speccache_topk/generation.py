@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 import numpy as np
@@ -29,6 +29,7 @@ class Answer:
 @dataclass(frozen=True)
 class Sampler:
     policy: Policy
+    _: KW_ONLY
     seed: int
 
     def identity(self) -> dict[str, JsonValue]:

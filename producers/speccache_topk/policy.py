@@ -30,7 +30,7 @@ class Policy:
     @classmethod
     def from_settings(cls, settings: CaptureSettings) -> Self:
         temperature = 1.0 if settings.temperature is None else settings.temperature
-        return cls(settings.top_k, temperature, settings.top_p or 1.0)
+        return cls(settings.top_k, temperature=temperature, top_p=settings.top_p or 1.0)
 
     def rows(self, logits: torch.Tensor) -> Rows:
         ids, best = best_first(logits, self.top_k or logits.shape[-1])
@@ -41,8 +41,9 @@ class Policy:
         else:
             shifted /= self.temperature
         if self.top_p < 1:
-            # A slot stays while those before it fall short of top_p.
-            mass = shifted.softmax(-1).cumsum(-1)
+            # A slot stays while those before it fall short of top_p. A CPU sums in float64
+            # anyway. A GPU would not, and sums a long row in no fixed order.
+            mass = shifted.softmax(-1).cumsum(-1, dtype=torch.float64).float()
             shifted[:, 1:].masked_fill_(mass[:, :-1] >= self.top_p, -torch.inf)
         return Rows(ids, shifted.log_softmax(-1))
 

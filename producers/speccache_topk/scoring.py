@@ -1,7 +1,7 @@
 """The top-k fields of a capture, and their values for given text."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 import torch
@@ -16,6 +16,7 @@ from speccache_topk.policy import CHUNK_LOGITS, Policy, Rows, raw_rows
 @dataclass(frozen=True)
 class Scorer:
     top_k: int
+    _: KW_ONLY
     #: None for raw log-probabilities.
     policy: Policy | None
     all_rows: bool = False
@@ -27,7 +28,7 @@ class Scorer:
         if settings.topk_kind is None or settings.top_k is None:
             return None
         policy = Policy.from_settings(settings) if settings.topk_kind == "policy" else None
-        return cls(settings.top_k, policy, settings.topk_rows == "all")
+        return cls(settings.top_k, policy=policy, all_rows=settings.topk_rows == "all")
 
     def identity(self) -> dict[str, JsonValue]:
         kind = (

@@ -8,10 +8,11 @@ import safetensors.torch
 import torch
 
 import speccache
-from speccache_forward import read_head
+from speccache_forward import StoredTarget, load_target, read_head
 from tests.support.caches import files_of
 from tests.support.commands import run, run_json
 from tests.support.models import load_model, save_model
+from tests.support.ranks import capture_on_ranks
 
 REMOTE_CODE = """
 from pathlib import Path
@@ -44,6 +45,10 @@ def flags(tmp_path, folder, data):
     ]
 
 
+def settings_of(folder):
+    return speccache.CaptureSettings(model=folder, data="unused", out="unused", device="cpu")
+
+
 def edit_config(folder, **members):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | members))
@@ -55,35 +60,67 @@ def edit_weights(folder, edit):
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def to_fp8(scale_name):
-    """Powers of two as scales, one for each block of 16 x 16."""
+def to_fp8(scale_name, block=16):
+    """Powers of two as scales, one for each block. A weight's last blocks may be cut short."""
 
     def edit(tensors):
         for name in [name for name in tensors if name.endswith("proj.weight")]:
-            rows, columns = tensors[name].shape
-            scales = 2.0 ** -(5 + torch.arange(rows * columns // 256).view(rows // 16, -1) % 3)
-            spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
-            tensors[name] = (tensors[name] / spread).to(torch.float8_e4m3fn)
-            tensors[name + scale_name] = scales
+            rows, columns = (-(-size // block) for size in tensors[name].shape)
+            scales = 2.0 ** -(5 + torch.arange(rows * columns).view(rows, columns) % 3)
+            narrow = tensors[name] / spread(scales, block, tensors[name])
+            tensors |= {name: narrow.to(torch.float8_e4m3fn), name + scale_name: scales}
 
     return edit
 
 
-def from_fp8(tensors):
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
-        spread = tensors.pop(name + "_scale_inv").repeat_interleave(16, 0).repeat_interleave(16, 1)
-        tensors[name] = (tensors[name].float() * spread).bfloat16()
+def spread(scales, block, weight):
+    rows, columns = (torch.arange(size) // block for size in weight.shape)
+    return scales[rows[:, None], columns]
 
 
+def quantise(folder, block):
+    """Make the checkpoint an FP8 one, and return a bf16 one of the same values."""
+
+    def widen(tensors):
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            scales = spread(tensors.pop(name + "_scale_inv"), block, tensors[name])
+            tensors[name] = (tensors[name].float() * scales).bfloat16()
+
+    edit_weights(folder, to_fp8("_scale_inv", block))
+    widened = shutil.copytree(folder, folder.with_name("widened"))
+    edit_weights(widened, widen)
+    stated = {"quant_method": "fp8", "weight_block_size": [block, block]}
+    edit_config(folder, quantization_config=stated)
+    return widened
+
+
+# The weights' sides are 16, 32 and 48. Blocks of 20 make grids that divide them all the same.
+@pytest.mark.parametrize("block", [16, 20, 7])
 @pytest.mark.parametrize("mode", [[], ["--stream-layers"]])
-def test_block_scaled_fp8_is_widened_on_a_cpu(tmp_path, folder, flags, mode):
-    edit_weights(folder, to_fp8("_scale_inv"))
-    widened = shutil.copytree(folder, tmp_path / "widened")
-    edit_weights(widened, from_fp8)
-    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+def test_block_scaled_fp8_is_widened_on_a_cpu(tmp_path, folder, flags, mode, block):
+    widened = quantise(folder, block)
     expected = run_json(*flags, "--model", widened, "--out", tmp_path / "expected")["digest"]
     report = run_json(*flags, *mode)
     assert (report["digest"], report["identity"]["fp8"]) == (expected, "widened")
+
+
+def test_fp8_is_never_widened_in_shares(tmp_path, folder, data):
+    quantise(folder, 16)
+    job = {"model": folder, "data": data, "out": tmp_path / "cache", "device": "cpu"}
+    for outcome in capture_on_ranks(2, fsdp=2, **job):
+        assert "does wrongly under --fsdp" in outcome
+
+
+def test_no_kernel_from_the_hub_stands_in_for_the_models_own_code(folder):
+    assert not load_target(settings_of(folder))[0].use_kernels
+
+
+def test_a_kernel_that_cannot_be_had_is_named(flags, monkeypatch):
+    def lacking(*arguments):
+        raise ImportError("no finegrained-fp8")
+
+    monkeypatch.setattr("speccache_forward.anatomy.probe", lacking)
+    assert "(no finegrained-fp8). Its FP8 kernels" in run(*flags, code=2).stderr
 
 
 def test_streaming_refuses_other_quantisations(folder, flags):
@@ -208,9 +245,7 @@ def test_a_head_is_read_without_holding_the_model(tmp_path, model_type, register
         output = target(torch.arange(5, 12)[None], output_hidden_states=True)
     if not registered:
         edit_config(folder, model_type="novel")
-    head = read_head(
-        speccache.CaptureSettings(model=folder, data="unused", out="unused", device="cpu")
-    )
+    head = read_head(StoredTarget(settings_of(folder)))
     torch.testing.assert_close(head.logits(output.hidden_states[-1]), output.logits)
     assert torch.equal(head.embedding, target.get_input_embeddings().weight)
     assert torch.equal(head.norm_weight, target.model.norm.weight)
@@ -220,4 +255,4 @@ def test_a_head_is_read_without_holding_the_model(tmp_path, model_type, register
 def test_a_scale_of_unknown_meaning_is_never_guessed(folder):
     edit_config(folder, model_type="novel", logits_scaling=6.0)
     with pytest.raises(speccache.UsageError, match="what logits_scaling does"):
-        read_head(speccache.CaptureSettings(model=folder, data="unused", out="unused"))
+        read_head(StoredTarget(settings_of(folder)))

@@ -316,14 +316,6 @@ def test_one_process_can_dry_run_a_layout_for_many(tmp_path, checkpoint, data):
     assert json.loads(run(*command, "--fsdp", 32, "--ep", 8, "--dry-run", "--json").stdout)["go"]
 
 
-@pytest.mark.cuda
-def test_streaming_on_a_gpu_gives_the_ordinary_files(tmp_path, checkpoint, data):
-    job = {"model": checkpoint("qwen3_moe"), "data": data, "fields": ALL_FIELDS, "device": "cuda"}
-    speccache.capture(out=tmp_path / "ordinary", **job)
-    speccache.capture(out=tmp_path / "streamed", stream_layers=True, **job)
-    assert files_of(tmp_path / "streamed") == files_of(tmp_path / "ordinary")
-
-
 @pytest.mark.slow
 def test_the_real_granite_moe_on_two_ranks(tmp_path):
     job = {

@@ -146,7 +146,7 @@ def test_ties_break_as_a_stable_sort_does(values, top_k, repeats):
 @pytest.mark.parametrize("policy", [None, Policy(2), Policy(2, temperature=0)])
 @pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
 def test_a_nan_anywhere_spoils_its_row(policy, nan):
-    rows = Scorer(2, policy).rows(torch.tensor([[3.0, 2.0, nan], [3.0, 2.0, 1.0]]))
+    rows = Scorer(2, policy=policy).rows(torch.tensor([[3.0, 2.0, nan], [3.0, 2.0, 1.0]]))
     assert rows.logprobs.isnan().any(1).tolist() == [True, False]
 
 
@@ -159,7 +159,7 @@ def test_the_head_runs_in_chunks_and_only_on_stored_rows():
         seen.append(len(states))
         return states @ weight.T
 
-    rows = Scorer(2, None).score(torch.ones(4096, 2), mask, to_logits, vocabulary)
+    rows = Scorer(2, policy=None).score(torch.ones(4096, 2), mask, to_logits, vocabulary)
     assert sum(seen) == 150 and max(seen) * vocabulary <= scoring.CHUNK_LOGITS < 150 * vocabulary
     assert (rows.ids[-151:-1] == weight.sum(1).topk(2).indices).all()
 
@@ -382,7 +382,7 @@ def test_drawn_rows_are_the_targets_where_positions_are_special(tmp_path, model_
 
 
 def test_a_row_takes_at_most_120_bytes_where_half_the_tokens_are_supervised(tmp_path):
-    fields = Scorer(20, None).fields(
+    fields = Scorer(20, policy=None).fields(
         caches.TARGET.model_copy(update={"vocab_size": 49_152}), "bfloat16"
     )
     prompts = [
@@ -391,7 +391,7 @@ def test_a_row_takes_at_most_120_bytes_where_half_the_tokens_are_supervised(tmp_
     ]
 
     def values(fields, prompt):
-        rows = Scorer(20, None).score(
+        rows = Scorer(20, policy=None).score(
             torch.eye(50)[prompt.input_ids], torch.tensor(prompt.loss_mask), lambda x: x, 50
         )
         return {"topk_ids": rows.ids, "topk_logprobs": rows.logprobs}

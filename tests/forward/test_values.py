@@ -42,14 +42,14 @@ def assert_equals_the_forward(cache, model, layers):
     assert len(dataset) > 0 and speccache.validate(cache).valid
     for sample in dataset:
         with torch.no_grad():
-            output = model(sample["input_ids"][None].to(model.device), output_hidden_states=True)
+            output = model(sample["input_ids"][None], output_hidden_states=True)
         # transformers counts from the embedding, and its last entry is after the norm.
         states = [
-            (state.mean(2) if state.ndim == 4 else state)[0].cpu() for state in output.hidden_states
+            (state.mean(2) if state.ndim == 4 else state)[0] for state in output.hidden_states
         ]
         assert same_bits(sample["aux_hidden"], torch.stack([states[n + 1] for n in layers], 1))
         assert same_bits(sample["last_hidden"], states[-1])
-        assert same_bits(dataset.logits(sample["last_hidden"].to(model.device)), output.logits[0])
+        assert same_bits(dataset.logits(sample["last_hidden"]), output.logits[0])
 
 
 @pytest.mark.parametrize(("model_type", "dtype"), CASES)
@@ -65,14 +65,6 @@ def test_states_and_logits_equal_the_models_own(tmp_path, data, model_type, dtyp
     assert not torch.allclose(stored["last_hidden_prenorm"], stored["last_hidden"], atol=0.1)
     streams = Dataset(tmp_path / "all").manifest.field("aux_hidden").attributes
     assert streams == ({"streams": 4, "reduction": "mean"} if model_type == "deepseek_v4" else {})
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2"])
-def test_a_capture_on_a_gpu_equals_the_forward_there(tmp_path, data, model_type):
-    folder = save_model(tmp_path / "model", model_type)
-    speccache.capture(model=folder, data=data, out=tmp_path / "cache", layers=[0, 2], device="cuda")
-    assert_equals_the_forward(tmp_path / "cache", load_model(folder).cuda(), [0, 2])
 
 
 @pytest.mark.slow

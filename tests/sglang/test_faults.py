@@ -243,6 +243,7 @@ def test_a_spool_that_is_not_shared_falls_back_to_json(job, fake, capture, tmp_p
         ({"quantization": "fp8"}, "Leave out --quantization"),
         ({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype float32"),
         ({"json_model_override_args": '{"rope_theta": 1}'}, "--json-model-override-args"),
+        ({"enable_two_batch_overlap": True}, "--enable-two-batch-overlap"),
         ({"aux_hidden_state_capture": "dspark"}, "--speculative-algorithm DFLASH"),
         ({"forward_hooks": [{"name": "speccache", "config": {"protocol": 0}}]}, "--forward-hooks"),
         (
@@ -257,6 +258,13 @@ def test_a_setting_that_would_spoil_the_values_is_refused(fake, capture, tmp_pat
         capture()
     assert flag in str(raised.value).partition("This command starts")[0]
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.cuda
+def test_top_k_is_scored_on_a_gpu(job, capture, tmp_path):
+    settings = {"fields": "aux,topk"}
+    speccache.capture(**job[0] | settings, out=tmp_path / "reference", device="cpu")
+    assert_agree(capture(settings=settings | {"device": "cuda"}), tmp_path / "reference")
 
 
 def test_what_auto_came_to_is_read_from_the_first_reply(fake, capture):

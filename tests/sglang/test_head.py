@@ -7,13 +7,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import speccache
-from speccache_forward import read_head
+from speccache_forward import StoredTarget, read_head
 from speccache_forward.checkpoint import Checkpoint
 from tests.support.models import ARCHITECTURES, load_model, save_model
 
 
 def head_of(folder):
-    return read_head(speccache.CaptureSettings(model=folder, data="unused", out="unused"))
+    return read_head(
+        StoredTarget(speccache.CaptureSettings(model=folder, data="unused", out="unused"))
+    )
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
