@@ -3,12 +3,13 @@
 import os
 
 from speccache.errors import UsageError
-from speccache.storage.base import File, MemoryFile, StagedFile, Store
+from speccache.storage.base import StagedFile, Store
+from speccache.storage.file import File, LocalFile, MemoryFile
 from speccache.storage.local import LocalStore
 from speccache.storage.locations import is_url, require_no_credentials
 from speccache.storage.range_cache import RangeCache
 
-__all__ = ["File", "MemoryFile", "RangeCache", "StagedFile", "Store", "open_store"]
+__all__ = ["File", "LocalFile", "MemoryFile", "RangeCache", "StagedFile", "Store", "open_store"]
 
 
 def open_store(location: str | os.PathLike[str], ranges: RangeCache | None = None) -> Store:

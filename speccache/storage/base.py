@@ -6,98 +6,20 @@ import re
 import secrets
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Literal, Self
+from typing import BinaryIO, Literal, Self
 
 import xxhash
 
 from speccache.errors import DamagedFileError
 from speccache.format import paths
-from speccache.format.description import Block
-from speccache.format.hashing import stream_checksum
 from speccache.format.model import FileEntry
-
-if TYPE_CHECKING:
-    from speccache.storage.local import LocalFile
+from speccache.storage.file import File, LocalFile
 
 _HOST = xxhash.xxh3_64_hexdigest(socket.gethostname().encode())
-_MAX_GAP = 1024
 
 #: How a file came from another cache. A clone shares blocks until one side changes.
 Transfer = Literal["cloned", "linked", "copied"]
-
-
-class File(ABC):
-    """An open file of a cache. It has no position, so threads can share it."""
-
-    name: str
-    size: int
-    piece_bytes = 1 << 20
-
-    @abstractmethod
-    def read_into(self, target: memoryview, offset: int) -> None: ...
-
-    @abstractmethod
-    def read(self, offset: int, size: int) -> bytes: ...
-
-    @abstractmethod
-    def expect(self, blocks: Iterable[Block]) -> "File":
-        """Start on blocks that are all about to be read, and return the file to read them from."""
-
-    @abstractmethod
-    def on_disk(self) -> "contextlib.AbstractContextManager[LocalFile]":
-        """Give this file, or a passing copy of it, with a path that can be mapped."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def require_size(self, size: int) -> None:
-        if self.size != size:
-            change = "truncated" if self.size < size else "too long"
-            raise DamagedFileError(self.name, f"is {change}: {self.size:,} bytes, not {size:,}")
-
-    def require_range(self, offset: int, size: int) -> None:
-        if size < 0 or offset + size > self.size:
-            raise DamagedFileError(self.name, f"ends before byte {offset + size:,}")
-
-    def pieces(self, start: int, stop: int) -> Iterator[bytes]:
-        for offset in range(start, stop, self.piece_bytes):
-            yield self.read(offset, min(self.piece_bytes, stop - offset))
-
-    def entry(self) -> FileEntry:
-        """Read the file whole, and return its size and checksum."""
-        checksum = stream_checksum(self.pieces(0, self.size))
-        return FileEntry(path=self.name, bytes=self.size, checksum=checksum)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class MemoryFile(File):
-    """A file that has been read whole."""
-
-    def __init__(self, name: str, data: bytes) -> None:
-        self.name, self.size, self._data = name, len(data), data
-
-    def read_into(self, target: memoryview, offset: int) -> None:
-        target[:] = self.read(offset, len(target))
-
-    def read(self, offset: int, size: int) -> bytes:
-        self.require_range(offset, size)
-        return self._data[offset : offset + size]
-
-    def expect(self, blocks: Iterable[Block]) -> File:
-        return self
-
-    def on_disk(self) -> "contextlib.AbstractContextManager[LocalFile]":
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
 
 
 class Store(ABC):
@@ -160,7 +82,7 @@ class Store(ABC):
 
     @abstractmethod
     def move(self, path: str, to: str) -> bool:
-        """Give a file a free name, and return False if there is none. A kill may leave both."""
+        """Give a file an unused name, or return False if it is gone. A kill may leave both."""
 
     def take(self, source: "Store", source_path: str, path: str, *, link: bool) -> Transfer:
         """Publish another cache's file, unless `path` exists. `link` allows a hard link."""
@@ -210,8 +132,6 @@ class StagedFile(ABC):
 
     def reopen(self) -> File:
         """Open what has been written so far for reading."""
-        from speccache.storage.local import LocalFile
-
         self.stream.flush()
         return LocalFile(self.location, self.path, os.dup(self.stream.fileno()))
 
@@ -248,23 +168,3 @@ def is_orphan(name: str) -> bool:
     except PermissionError:
         pass
     return False
-
-
-def group_blocks(blocks: Iterable[Block], *, most_bytes: int) -> list[list[Block]]:
-    """Sort blocks into runs that lie close enough together to be read as one range."""
-    groups: list[list[Block]] = []
-    start = stop = 0
-    for block in sorted(set(blocks)):
-        offset, size, _ = block
-        if not size:
-            continue
-        if not groups or not 0 <= offset - stop <= _MAX_GAP or offset + size - start > most_bytes:
-            groups.append([])
-            start = offset
-        groups[-1].append(block)
-        stop = offset + size
-    return groups
-
-
-def span_of(group: list[Block]) -> tuple[int, int]:
-    return group[0][0], group[-1][0] + group[-1][1]

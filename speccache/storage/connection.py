@@ -18,15 +18,21 @@ from speccache.errors import DamagedFileError, StorageError, UsageError
 
 T = TypeVar("T")
 
-S3 = {"s3", "s3a"}
+S3, GCS = {"s3", "s3a"}, {"gs", "gcs"}
 #: Where an object appears whole or not at all, and can be created only if absent.
-_OBJECT_STORES = S3 | {"gs", "gcs", "abfs", "abfss", "az"}
+_OBJECT_STORES = S3 | GCS | {"abfs", "abfss", "az"}
 _FSSPEC_CACHES = {"blockcache", "cached", "filecache", "simplecache"}
 _RETRY_SETTING = "SPECCACHE_RETRY_SECONDS"
 _DEFAULT_RETRY_SECONDS = 120
 _MAX_PAUSE_SECONDS = 5
 _LASTING_ERRORS = (NotImplementedError, TypeError)
-_LASTING_CODES = {errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS}
+# s3fs reports S3's errors by such numbers too.
+_LASTING_CODES = {
+    *(errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS),
+    *(errno.ENOSYS, errno.EMSGSIZE, errno.ENAMETOOLONG),
+}
+# Bytes lost or changed on their way, which s3fs reports as it does a wrong request.
+_S3_BROKEN_TRANSFERS = ("BadDigest", "IncompleteBody")
 _SECRET_NAME = re.compile(r"secret|token|passw|key|credential|connection_string|auth", re.I)
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[^\s'\"]*=[^\s'\"]*")
 
@@ -60,13 +66,13 @@ class Connection:
     def call(self, task: str, operation: Callable[[Any], T]) -> T:
         """Run an operation on the file system, again and again while its faults may pass.
 
-        FileNotFoundError is an answer, and is raised as it is.
+        That a path does not exist is an answer, and is raised as it is.
         """
         deadline, pause = None, 0.1
         while True:
             try:
                 result = self._attempt(operation)
-            except (FileNotFoundError, DamagedFileError, StorageError):
+            except (FileNotFoundError, NotADirectoryError, DamagedFileError, StorageError):
                 self._has_answered = True
                 raise
             except Exception as error:  # Each file system has errors of its own.
@@ -115,6 +121,11 @@ class Connection:
     def _failure(self, task: str, error: Exception) -> StorageError:
         if _is_refusal(error):
             remedy = "Check the credentials, and that they may list the folder as well."
+        elif getattr(error, "errno", None) == errno.ENOSYS:
+            remedy = (
+                "The server lacks a feature, such as conditional writes (If-None-Match). Work on "
+                "a disk, and copy the cache's files with another tool."
+            )
         elif self._has_answered and not _is_lasting(error):
             remedy = (
                 f"It was tried for {self._retry_seconds:g} s. Run again once the server is back, "
@@ -148,6 +159,9 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def _is_lasting(error: Exception) -> bool:
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, dict) and response.get("Error", {}).get("Code") in _S3_BROKEN_TRANSFERS:
+        return False
     return (
         _is_refusal(error)
         or isinstance(error, _LASTING_ERRORS)

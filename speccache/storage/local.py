@@ -2,82 +2,21 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import re
 import shutil
-import stat
-import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from speccache.errors import DamagedFileError, UsageError
 from speccache.format import paths
-from speccache.format.description import Block
-from speccache.storage.base import File, StagedFile, Store, Transfer, is_orphan
+from speccache.storage.base import StagedFile, Store, Transfer, is_orphan
+from speccache.storage.file import LocalFile as LocalFile
 from speccache.storage.links import require_inside
 from speccache.storage.locations import LOCAL_PREFIX
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _MAX_STAMPED_BYTES = 1 << 20
-_FICLONE = 0x40049409
-
-
-class LocalFile(File):
-    def __init__(self, location: Path, name: str, descriptor: int | None = None) -> None:
-        self.location = location
-        self.name = name
-        try:
-            # O_NONBLOCK: opening a pipe that stands in for a file must not hang.
-            self._descriptor = (
-                os.open(location, os.O_RDONLY | os.O_NONBLOCK) if descriptor is None else descriptor
-            )
-        except (FileNotFoundError, NotADirectoryError):
-            raise DamagedFileError(name, "is missing") from None
-        except OSError as error:
-            if error.errno not in (errno.ELOOP, errno.ENXIO):
-                raise
-            raise DamagedFileError(name, "is not a regular file") from None
-        status = os.fstat(self._descriptor)
-        self.size = status.st_size
-        if not stat.S_ISREG(status.st_mode):
-            self.close()
-            raise DamagedFileError(name, "is not a regular file")
-
-    def read_into(self, target: memoryview, offset: int) -> None:
-        while len(target):
-            count = os.preadv(self._descriptor, [target], offset)
-            if count == 0:
-                raise DamagedFileError(self.name, f"is truncated at byte {offset:,}")
-            target, offset = target[count:], offset + count
-
-    def read(self, offset: int, size: int) -> bytes:
-        self.require_range(offset, size)
-        data = os.pread(self._descriptor, size, offset)
-        if len(data) == size:
-            return data
-        rest = bytearray(size - len(data))
-        self.read_into(memoryview(rest), offset + len(data))
-        return data + rest
-
-    def expect(self, blocks: Iterable[Block]) -> Self:
-        # The kernel reads ahead by itself.
-        return self
-
-    def on_disk(self) -> contextlib.AbstractContextManager[Self]:
-        return contextlib.nullcontext(self)
-
-    def clone_into(self, descriptor: int) -> bool:
-        """Share this file's blocks with an empty one, as Btrfs, XFS and ZFS can."""
-        with contextlib.suppress(OSError):
-            if sys.platform == "linux":
-                fcntl.ioctl(descriptor, _FICLONE, self._descriptor)
-                return True
-        return False
-
-    def close(self) -> None:
-        os.close(self._descriptor)
 
 
 class LocalStore(Store):
@@ -90,6 +29,7 @@ class LocalStore(Store):
         self.address = str(self.root)
         self.scratch = self.root / paths.STAGING
         self._inside: set[str] = {""}
+        self._opened: dict[str, Path] = {}
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         location = self._locate(path)
@@ -119,7 +59,13 @@ class LocalStore(Store):
         return stamps
 
     def open(self, path: str, size: int | None = None) -> LocalFile:
-        return LocalFile(self._locate(path), path)
+        # The Loader opens a shard for each sample, so the usual case costs one system call.
+        location = self._opened.get(path) or self._opened.setdefault(path, self._entry(path))
+        try:
+            descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except OSError:  # A link, or a fault to name.
+            return LocalFile(self._locate(path), path)
+        return LocalFile(location, path, descriptor)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._nearest_folder()).free
@@ -165,7 +111,8 @@ class LocalStore(Store):
             return False
         _make_parent(target)
         source.rename(target)
-        _sync_folder(target.parent)
+        for folder in (target.parent, source.parent):
+            _sync(folder)
         return True
 
     def take(self, source: Store, source_path: str, path: str, *, link: bool) -> Transfer:
@@ -211,10 +158,12 @@ class _LinkedFile(StagedFile):
         self._target = target
 
     def publish(self) -> bool:
+        # Through the descriptor that wrote: another may not be told of a failed write-back.
+        self.stream.flush()
+        os.fsync(self.stream.fileno())
         self.stream.close()
+        _make_parent(self._target)
         try:
-            _sync(self.location)
-            _make_parent(self._target)
             os.link(self.location, self._target)
         except OSError as error:
             if self._target.exists():
@@ -226,13 +175,14 @@ class _LinkedFile(StagedFile):
                 self.location.rename(self._target)
             else:
                 raise
-        _sync_folder(self._target.parent)
+        _sync(self._target.parent)
         return True
 
 
 def _link(source: Path, target: Path) -> bool:
     """Return False where there can be no link: on another device, or to another user's file."""
     _make_parent(target)
+    _sync(source)
     try:
         os.link(source, target)
     except OSError as error:
@@ -240,7 +190,7 @@ def _link(source: Path, target: Path) -> bool:
             return False
         if not target.exists():
             raise
-    _sync_folder(target.parent)
+    _sync(target.parent)
     return True
 
 
@@ -248,20 +198,16 @@ def _make_parent(location: Path) -> None:
     if not location.parent.exists():
         _make_parent(location.parent)
         location.parent.mkdir(exist_ok=True)
-        _sync_folder(location.parent.parent)
+        _sync(location.parent.parent)
 
 
 def _sync(location: Path) -> None:
     descriptor = os.open(location, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some mounts cannot sync a folder, and read-only ones nothing.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EROFS):
+            raise
     finally:
         os.close(descriptor)
-
-
-def _sync_folder(location: Path) -> None:
-    try:
-        _sync(location)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
-            raise

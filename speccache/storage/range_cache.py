@@ -12,7 +12,7 @@ from typing import Self
 from speccache.errors import UsageError
 from speccache.format.description import Block
 from speccache.format.hashing import block_checksum, checksum
-from speccache.storage.base import span_of
+from speccache.storage.file import span_of
 
 _FOLDER = "speccache-ranges"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}")

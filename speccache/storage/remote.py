@@ -11,13 +11,15 @@ from typing import Any, Literal
 from speccache.errors import DamagedFileError, StorageError
 from speccache.format import paths
 from speccache.reporting import format_bytes
-from speccache.storage.base import File, StagedFile, Store, Transfer, is_orphan, staged_name
-from speccache.storage.connection import S3, Connection
+from speccache.storage.base import StagedFile, Store, Transfer, is_orphan, staged_name
+from speccache.storage.connection import GCS, S3, Connection
+from speccache.storage.file import File
 from speccache.storage.range_cache import RangeCache
 from speccache.storage.remote_file import RemoteFile
 
-# s3fs would hold 500 MiB of an upload in memory.
-_S3_UPLOAD = {"chunksize": 16 << 20, "max_concurrency": 8}
+# By default s3fs would hold 500 MiB of an upload in memory.
+_S3_PART_BYTES, _S3_PARTS_AT_ONCE = 16 << 20, 8
+_S3_MAX_PARTS = 10_000
 # What a listing may say of a file's version. Others, such as the time of access, change by reading.
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "modify", "created", "size")
 
@@ -93,7 +95,7 @@ class RemoteStore(Store):
             # Also a guard where a server ignores the condition.
             if _is_there(client, key):
                 return False
-            options = _S3_UPLOAD if self._connection.protocol in S3 else {}
+            options = _s3_parts(source.stat().st_size) if self._connection.protocol in S3 else {}
             try:
                 client.put_file(str(source), key, mode="create", **options)
             except Exception as error:
@@ -159,8 +161,9 @@ class RemoteStore(Store):
         if self.kind(path) != "file":
             return False
         self.take(self, path, to, link=True)
-        folder, _, name = path.rpartition("/")
-        self._delete(folder, [name])
+        # Not `_delete`: S3 answers a bulk deletion with success even where it refuses every key.
+        with contextlib.suppress(FileNotFoundError):
+            self._connection.call(f"remove {path}", lambda client: client.rm_file(self._key(path)))
         return True
 
     def take(self, source: Store, source_path: str, path: str, *, link: bool) -> Transfer:
@@ -179,28 +182,28 @@ class RemoteStore(Store):
         return "copied"
 
     def can_link(self, source: Store) -> bool:
+        # Not on Azure, whose copy may still be under way when adlfs returns.
         return (
             isinstance(source, RemoteStore)
-            and self._connection.is_object_store
+            and self._connection.protocol in S3 | GCS
             and self._connection.protocol == source._connection.protocol
         )
 
     def _abort_needless_uploads(self, client: Any) -> None:
         """The parts of a killed upload are invisible, but billed. Those of published files go."""
         bucket, prefix, _ = client.split_path(self._connection.root)
-        for folder in (paths.SHARDS, paths.WEIGHTS, paths.INDEX, paths.REJECTS):
-            start = f"{prefix}/{folder}".lstrip("/")
-            listing = client.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=start)
-            for upload in listing.get("Uploads", ()):
-                key = upload["Key"]
-                if key.startswith(start) and _is_there(client, f"{bucket}/{key}"):
-                    with contextlib.suppress(FileNotFoundError):
-                        client.call_s3(
-                            "abort_multipart_upload",
-                            Bucket=bucket,
-                            Key=key,
-                            UploadId=upload["UploadId"],
-                        )
+        # A directory bucket takes only prefixes that end in a slash.
+        prefix = f"{prefix}/".lstrip("/")
+        large = (f"{paths.SHARDS}/", paths.WEIGHTS, paths.INDEX, paths.REJECTS)
+        ours = tuple(prefix + path for path in large)
+        listing = client.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+        for upload in listing.get("Uploads", ()):
+            key, number = upload["Key"], upload["UploadId"]
+            if key.startswith(ours) and _is_there(client, f"{bucket}/{key}"):
+                with contextlib.suppress(FileNotFoundError):
+                    client.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=key, UploadId=number
+                    )
 
     def _key(self, path: str) -> str:
         return self._connection.root if path in ("", ".") else f"{self._connection.root}/{path}"
@@ -218,7 +221,7 @@ class RemoteStore(Store):
         try:
             task = f"list {folder or 'the cache'}"
             entries = self._connection.call(task, lambda client: client.ls(key, detail=True))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return {}
         return {
             entry["name"].rstrip("/").rpartition("/")[2]: entry
@@ -252,6 +255,11 @@ class _Upload(StagedFile):
     def publish(self) -> bool:
         self.stream.close()
         return self._store.upload(self.location, self.path)
+
+
+def _s3_parts(size: int) -> dict[str, int]:
+    part_bytes = max(_S3_PART_BYTES, -(-size // _S3_MAX_PARTS))
+    return {"chunksize": part_bytes, "max_concurrency": _S3_PARTS_AT_ONCE}
 
 
 def _is_there(client: Any, key: str) -> bool:

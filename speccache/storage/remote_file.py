@@ -9,9 +9,9 @@ from typing import Any
 
 from speccache.errors import DamagedFileError, StorageError
 from speccache.format.description import Block
-from speccache.storage.base import File, group_blocks, span_of, staged_name
+from speccache.storage.base import staged_name
 from speccache.storage.connection import Connection
-from speccache.storage.local import LocalFile
+from speccache.storage.file import File, LocalFile, group_blocks, span_of
 from speccache.storage.range_cache import RangeCache
 
 _REQUEST_BYTES = 8 << 20

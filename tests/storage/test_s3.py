@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import s3fs
+from botocore.exceptions import ClientError
 from torch.utils.data import DataLoader
 
 import speccache
@@ -230,3 +231,42 @@ def test_wrong_credentials_are_named_and_not_shown(small):
         "-m", "speccache", "inspect", small[1], code=2, AWS_SECRET_ACCESS_KEY=wrong
     )
     assert "Check the credentials" in error and "Traceback" not in error and wrong not in error
+
+
+def answer_with(monkeypatch, errors):
+    """Give S3's errors by operation, as s3fs hands them on. A list's are given once each."""
+    call = s3fs.S3FileSystem._call_s3
+
+    async def answer(client, method, *arguments, **options):
+        code = errors.get(method)
+        if code := code.pop() if isinstance(code, list) and code else code:
+            if method == "delete_objects":
+                return {"Errors": [{"Code": code}]}
+            raise s3fs.errors.translate_boto_error(ClientError({"Error": {"Code": code}}, method))
+        return await call(client, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", answer)
+
+
+def test_a_move_that_may_not_delete_says_so(url, monkeypatch):
+    store = open_store(url)
+    store.publish("damaged", b"bytes")
+    answer_with(monkeypatch, dict.fromkeys(["delete_object", "delete_objects"], "AccessDenied"))
+    with pytest.raises(StorageError, match=r"Could not remove damaged.*credentials"):
+        store.move("damaged", "runs/aside")
+
+
+def test_a_broken_upload_is_repeated_and_a_lack_of_conditional_writes_is_named(url, monkeypatch):
+    store = open_store(url)
+    assert not store.exists("file")
+    answer_with(monkeypatch, {"put_object": ["IncompleteBody", "ConditionalRequestConflict"]})
+    assert store.publish("file", b"bytes") and store.read("file") == b"bytes"
+    answer_with(monkeypatch, {"put_object": "NotImplemented"})
+    with pytest.raises(StorageError, match="conditional writes"):
+        store.publish("other", b"bytes")
+
+
+def test_a_file_of_any_size_fits_the_limit_on_parts(server, url, monkeypatch):
+    monkeypatch.setattr("speccache.storage.remote._S3_MAX_PARTS", 2)
+    open_store(url).publish("file", bytes(40 << 20))
+    assert server.client.info(f"{url}/file")["ETag"].strip('"').endswith("-2")
