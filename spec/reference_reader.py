@@ -1,7 +1,8 @@
 """A reader of the speccache format, version 1, on pyarrow and numpy alone.
 
 It follows format.md and codecs.md, and shares no code with the library. Neither dependency has
-XXH3, so it checks sizes but no checksums: run `speccache validate` on a cache from elsewhere.
+XXH3, so it checks sizes but no checksums, nor limits or links: run `speccache validate` on a cache
+from elsewhere.
 
     python reference_reader.py CACHE [SAMPLE]
 """

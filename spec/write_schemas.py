@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
 from speccache.format.description import Reject, SampleRecord, ShardHeader
 from speccache.format.documents import Document, HeadDocument, Manifest, Plan
 from speccache.format.merged import Merge
@@ -20,8 +22,23 @@ MODELS: dict[str, type[Model]] = {
 }
 
 
+class _OfFiles(GenerateJsonSchema):
+    """Leaves out what is true only of the constructors: defaults, and no unknown members."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        return self.generate_inner(schema["schema"])
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        members = super().model_schema(schema)
+        del members["additionalProperties"]
+        return members
+
+
 def schema_of(model: type[Model]) -> dict[str, Any]:
-    schema = model.model_json_schema(mode="serialization")
+    schema = model.model_json_schema(mode="serialization", schema_generator=_OfFiles)
     if issubclass(model, Document):
         seal = {"type": "string", "pattern": "^[0-9a-f]{32}$"}
         schema["properties"] = {"checksum": seal} | schema["properties"]

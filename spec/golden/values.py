@@ -74,3 +74,57 @@ def coded_sample(number: int) -> dict[str, Array]:
         "last_hidden": slots[-2],
         "last_hidden_prenorm": slots[-1],
     }
+
+
+# A merged cache has a plan for each codec, and each plan two samples: numbers 0 to 7.
+
+MERGED_CODECS = ["raw", "lossless", "int8", "compact"]
+MERGED_WIDTH, MERGED_VOCABULARY = 12, 70_000
+#: A third party's field `of_<dtype>` for each of these, with the dtype's ends among its values.
+EXTREMES = {
+    "bool": (False, True),
+    "uint8": (0, 255),
+    "int8": (-128, 127),
+    "uint16": (0, 65_535),
+    "int16": (-32_768, 32_767),
+    "uint32": (0, 2**32 - 1),
+    "int32": (-(2**31), 2**31 - 1),
+    "int64": (-(2**63), 2**63 - 1),
+    "bfloat16": (-(2.0**127), 2.0**-133),
+    "float16": (-65_504.0, 2.0**-24),
+    "float32": (-(2.0**127), 2.0**-149),
+}
+
+
+def merged_sample(dtype: str, number: int) -> dict[str, Array]:
+    """Under float16 a sample has a field of each dtype, and under float32 top-k and routes."""
+    token = np.arange(9 + number)
+    token_ids = (5 * token + number) % VOCABULARY
+    slots = [coded_states(token_ids, salt)[:, :MERGED_WIDTH] for salt in range(3)]
+    # Thirds fill every bit of the dtype.
+    hidden = (np.stack(slots, axis=1).astype(np.float64) / 3).astype(dtype)
+    found = {"loss_mask": token >= 4, "aux_hidden": hidden[:, :2]}
+    if dtype == "float16":
+        grid = (token[:, None, None, None] + np.arange(12).reshape(2, 3, 2)).astype(np.float32)
+        found |= {f"of_{name}": np.array(ends)[token % 2] for name, ends in EXTREMES.items()}
+        return found | {"input_ids": token_ids, "last_hidden_prenorm": hidden[:, 2], "grid": grid}
+    filled = ((token >= 3) & (token < token[-1]))[:, None] & (np.arange(2) <= token[:, None] % 2)
+    logprobs = np.where(token[:, None] % 2, [-0.35667494, -1.2039728], 0).astype(np.float32)
+    return found | {
+        "input_ids": MERGED_VOCABULARY - 1 - token_ids,
+        "last_hidden": hidden[:, 2],
+        "topk_ids": np.where(filled, 65_535 + token[:, None] + np.arange(2), 0),
+        "topk_logprobs": np.where(filled, logprobs, -np.inf).astype(np.float32),
+        "routed_experts": (37 * token[:, None, None] + np.arange(2)) % 300,
+    }
+
+
+def merged_weights() -> dict[str, Array]:
+    """A tied head with a bias, after a layer norm."""
+    rows = coded_states(np.arange(VOCABULARY + 3), 4)[1:, 20 : 20 + MERGED_WIDTH]
+    return {
+        "embedding.weight": rows[:VOCABULARY],
+        "head.bias": np.arange(VOCABULARY, dtype=np.float32) / 4,
+        "norm.weight": rows[-2],
+        "norm.bias": rows[-1],
+    }

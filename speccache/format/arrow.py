@@ -6,10 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from speccache.format.fields import Column
+from speccache.format.limits import MAX_BATCH_TOKENS
 
 #: Keys in the custom metadata of a shard's last record batch.
 DESCRIPTION_KEY = b"speccache.description"
 DESCRIPTION_CHECKSUM_KEY = b"speccache.checksum"
+#: Its value only fills a shard that would be too small for what a sample decodes to.
+PADDING_KEY = b"speccache.padding"
 #: Arrow pads each buffer to a multiple of this.
 ALIGNMENT = 8
 
@@ -52,8 +55,12 @@ def shard_schema(columns: Iterable[Column], codec: str = "raw") -> pa.Schema:
 
 def part_buffers(columns: Iterable[Column], batch: pa.RecordBatch) -> list[pa.Buffer]:
     """Return the batch's buffer for each part: values, after the offsets of a ragged column."""
+    if len(batch) > MAX_BATCH_TOKENS:
+        raise ValueError(f"a record batch has over {MAX_BATCH_TOKENS:,} rows")
     parts = []
     for column, array in zip(columns, batch.columns, strict=True):
+        if array.null_count or (column.field.shape and array.values.null_count):
+            raise ValueError(f"{column.name} has nulls")
         buffers = array.buffers()
         parts += [buffers[1], buffers[-1]] if column.field.ragged else [buffers[-1]]
     return [pa.py_buffer(b"") if buffer is None else buffer for buffer in parts]

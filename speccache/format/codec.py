@@ -3,10 +3,10 @@
 import math
 from typing import Annotated
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from speccache.errors import UsageError
-from speccache.format.model import Count, Model
+from speccache.format.model import Count, JsonObject, Model
 
 CODECS = ("raw", "lossless", "int8", "compact")
 DEFAULT_ERROR = 0.01
@@ -25,7 +25,7 @@ class Codec(Model):
     """How a shard's blocks encode their values."""
 
     name: str = "raw"
-    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    settings: JsonObject = Field(default_factory=dict)
 
     @staticmethod
     def parse(text: "str | Codec") -> "Codec":

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field
 
-from speccache.format.codec import Codec as Codec
-from speccache.format.codec import RowErrors
+from speccache.format.codec import Codec, RowErrors
 from speccache.format.limits import MAX_SAMPLE_TOKENS, MAX_TEXT_LENGTH
-from speccache.format.model import Count, Hash64, Hash128, Model, is_empty
+from speccache.format.model import Count, Hash64, Hash128, JsonObject, Model, is_empty
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_LENGTH)]
 Tokens = Annotated[int, Field(gt=0, le=MAX_SAMPLE_TOKENS)]
@@ -24,7 +23,7 @@ class ShardHeader(Model):
     codec: Codec
     samples: Count
     rejects: Count
-    body_bytes: Count = Field(description="Where the description's record batch starts.")
+    body_bytes: Count = Field(description="Every block lies before this offset.")
     framing_checksum: Hash128 = Field(description="Of the body's bytes that lie in no block.")
     row_errors: RowErrors = Field(default_factory=dict, exclude_if=is_empty)
 
@@ -39,7 +38,7 @@ class SampleRecord(Model):
     batch: Count = Field(description="The first record batch that holds the sample.")
     chunks: tuple[Tokens, ...] = Field(min_length=1, description="Tokens in each chunk.")
     blocks: tuple[tuple[Block, ...], ...] = Field(description="For each chunk, a block per part.")
-    attributes: dict[str, JsonValue] = Field(default_factory=dict)
+    attributes: JsonObject = Field(default_factory=dict)
     codec: str = Field(
         default="raw", exclude_if=lambda name: name == "raw", description="The header's, by name."
     )

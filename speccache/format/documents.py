@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal, TypeVar
 
 import pydantic
-from pydantic import Field, JsonValue
+from pydantic import Field
 
 from speccache.errors import DamagedFileError, UnsupportedCacheError
 from speccache.format.codec import CODECS, EARLIER_CODECS, Codec, RowError, RowErrors
@@ -16,6 +16,7 @@ from speccache.format.model import (
     Count,
     FileEntry,
     Hash128,
+    JsonObject,
     Model,
     Positive,
     RelativePath,
@@ -56,8 +57,8 @@ class PlannedShard(Model):
 class PlanSummary(Model):
     """What a manifest repeats of a plan."""
 
-    id: Hash128 = Field(description="Equal for plans that give equal shards.")
-    identity: dict[str, JsonValue]
+    id: Hash128 = Field(description="Equal only for plans whose shards are interchangeable.")
+    identity: JsonObject
     origin: dict[str, str] = Field(description="Names and paths, for people. Not compared.")
 
 
@@ -179,7 +180,7 @@ def unseal(data: bytes, kind: type[AnyDocument], file: str) -> AnyDocument:
     if not intact:
         raise DamagedFileError(file, "fails its checksum: it was damaged or edited")
     try:
-        return kind.model_validate(members)
+        return kind.model_validate_json(data)
     except pydantic.ValidationError as error:
         raise DamagedFileError(file, f"breaks the format: {first_fault(error)}") from None
 

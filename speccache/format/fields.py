@@ -12,7 +12,7 @@ import pydantic
 from pydantic import JsonValue
 
 from speccache.format.limits import MAX_COLUMNS, MAX_EXPANSION, MAX_WIDTH
-from speccache.format.model import Model, Positive
+from speccache.format.model import Count, JsonObject, Model, Positive
 
 FloatType = Literal["bfloat16", "float16", "float32"]
 DType = Literal["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", FloatType]
@@ -37,6 +37,17 @@ _STANDARD = {
     "topk_logprobs": ("float", 1),
     "routed_experts": ("integer", 2),
 }
+_STANDARD_ATTRIBUTES: dict[str, dict[str, Any]] = {
+    "aux_hidden": {"streams": Positive, "reduction": Literal["mean"]},
+    "topk_logprobs": {
+        "kind": Literal["raw", "policy"],
+        "temperature": Annotated[float, pydantic.Field(ge=0)],
+        "top_p": Annotated[float, pydantic.Field(ge=0, le=1)],
+        "rows": Literal["supervised", "all"],
+        "lossy": bool,
+    },
+    "routed_experts": {"num_experts": Positive, "moe_layers": list[Count]},
+}
 # Neither Arrow nor numpy has bfloat16, and Arrow packs booleans into bits.
 _CARRIERS = {"bfloat16": "uint16", "bool": "uint8"}
 # Reading one hidden column under `compact` decodes at most this many.
@@ -54,7 +65,7 @@ class Field(Model):
     layers: tuple[Layer, ...] | None = pydantic.Field(
         default=None, min_length=1, description="One column each; read as an axis after the tokens."
     )
-    attributes: dict[str, JsonValue] = pydantic.Field(
+    attributes: JsonObject = pydantic.Field(
         default_factory=dict, description="Whatever else decides the meaning of the values."
     )
 
@@ -103,7 +114,29 @@ class Field(Model):
             raise ValueError("topk_logprobs is stored as float16 or float32")
         if self.name == "routed_experts" and self.dtype.startswith("u"):
             raise ValueError("routed_experts needs a signed dtype, since -1 means not captured")
+        self._check_attributes()
         return self
+
+    def _check_attributes(self) -> None:
+        if _has_huge_integer(self.attributes):
+            raise ValueError("an attribute has an integer of 2**53 or more: give it as a string")
+        for name, kind in _STANDARD_ATTRIBUTES.get(self.name, {}).items():
+            if name in self.attributes:
+                try:
+                    pydantic.TypeAdapter(kind).validate_python(self.attributes[name], strict=True)
+                except pydantic.ValidationError as error:
+                    fault = error.errors()[0]["msg"]
+                    raise ValueError(f"the attribute {name} of {self.name}: {fault}") from None
+        moe_layers = self.attributes.get("moe_layers") if self.name == "routed_experts" else None
+        if isinstance(moe_layers, list) and len(moe_layers) != self.shape[0]:
+            raise ValueError(f"moe_layers must name {self.shape[0]} layers, one for each entry")
+
+
+def _has_huge_integer(value: JsonValue) -> bool:
+    """Many JSON parsers would round one, and so derive another digest."""
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) >= 2**53
 
 
 @dataclass(frozen=True)

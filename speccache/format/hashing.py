@@ -53,9 +53,9 @@ def sample_hash(hashes_by_column: Mapping[str, bytes]) -> str:
 
 def field_meaning(field: Field) -> dict[str, Any]:
     """What the digest takes from a field: all but the width of its integers."""
-    return field.model_dump(mode="json") | {
-        "dtype": "int64" if field.kind == "integer" else field.dtype
-    }
+    # By name, so that a member that a later version adds changes no digest.
+    members = field.model_dump(mode="json", include={"name", "shape", "layers", "attributes"})
+    return members | {"dtype": "int64" if field.kind == "integer" else field.dtype}
 
 
 class Digest:

@@ -12,3 +12,5 @@ MAX_WIDTH = (1 << 16) - 1
 MAX_CODED_CHUNK_TOKENS = 256
 #: Decoded bytes for each byte of a block, so that a small file cannot ask for much memory.
 MAX_EXPANSION = 256
+#: A sample may decode to this many bytes, or to so many for each byte of its shard.
+MAX_SAMPLE_BYTES, MAX_SAMPLE_EXPANSION = 256 << 20, 1024

@@ -1,8 +1,19 @@
 """The base of the format's JSON objects, and the value types they share."""
 
-from typing import Annotated, Any
+import json
+from functools import cache
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    JsonValue,
+    ValidationInfo,
+    model_validator,
+)
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Positive = Annotated[int, Field(gt=0, lt=2**53)]
@@ -13,21 +24,51 @@ RelativePath = Annotated[
     str,
     Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)*$", max_length=255),
 ]
+_FROM_FILE = object()
+
+
+def _require_plain(members: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    """Into a JsonValue, pydantic lets NaN from a file, and lone surrogates from a caller."""
+    if members:
+        json.dumps(members, allow_nan=False, ensure_ascii=False).encode()
+    return members
+
+
+JsonObject = Annotated[dict[str, JsonValue], AfterValidator(_require_plain)]
 
 
 class Model(BaseModel):
-    # Unknown members are ignored: what a reader must understand is listed in required_features.
+    """A JSON object of the format. A constructor has defaults, and refuses a misspelt keyword."""
+
     model_config = ConfigDict(
         frozen=True,
-        extra="ignore",
+        extra="forbid",
         allow_inf_nan=False,
         defer_build=True,
         json_schema_serialization_defaults_required=True,
     )
 
     @classmethod
+    def model_validate_json(cls, json_data: str | bytes | bytearray, **options: Any) -> Self:
+        """Read a file's JSON as the spec says: no default, no coercion, unknown members ignored."""
+        return super().model_validate_json(
+            json_data, strict=True, extra="ignore", context=_FROM_FILE, **options
+        )
+
+    @model_validator(mode="after")
+    def _require_members(self, info: ValidationInfo) -> Self:
+        if info.context is _FROM_FILE and (absent := _required(type(self)) - self.model_fields_set):
+            raise ValueError(f"lacks the member {min(absent)}")
+        return self
+
+    @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return _failing_fast(handler(source))
+
+
+@cache
+def _required(model: type[Model]) -> frozenset[str]:
+    return frozenset(name for name, field in model.model_fields.items() if not field.exclude_if)
 
 
 def _failing_fast(schema: Any) -> Any:

@@ -16,7 +16,7 @@ CONFIG = "target/config.json"
 TOKENIZER = "target/tokenizer.json.gz"
 
 SHARD_NAME = re.compile(r"([0-9]{6,})\.arrow")
-PREPARED_NAME = re.compile(r"[0-9a-f]{32}\.prompts")
+PREPARED_NAME = re.compile(r"[0-9a-f]{32}\.(prompts|config\.json|tokenizer\.json\.gz)")
 RUN_NAME = re.compile(r"speccache-.*\.json")
 STAGED_NAME = re.compile(r"speccache-(?P<host>[0-9a-f]{16})-(?P<pid>[0-9]+)-[0-9a-f]+\.tmp")
 
@@ -27,3 +27,7 @@ def shard(number: int) -> str:
 
 def prepared(prompts_hash: str) -> str:
     return f"{PREPARED}/{prompts_hash}.prompts"
+
+
+def prepared_attachment(plan_id: str, path: str) -> str:
+    return f"{PREPARED}/{plan_id}.{path.rpartition('/')[2]}"

@@ -90,10 +90,10 @@ class CodedShardWriter(ShardWriter):
         if self._cuts:
             self._cuts.popleft()
 
-    def publish(self) -> None:
+    def publish(self) -> int:
         while self._pending:
             self._write(self._pending.popleft())
-        super().publish()
+        return super().publish()
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -42,30 +43,42 @@ if TYPE_CHECKING:
     from speccache.reading.head import Head
 
 _INDEX_BATCH_ROWS = 1 << 14
+_READS_AT_ONCE = 8
 
 
 def read_published(
     store: Store, plan: Plan, numbers: Iterable[int], limit: RejectLimit
 ) -> Iterator[ShardDescription]:
     """Yield each shard's description, held against the plan and counted into `limit`."""
-    for number in sorted(numbers):
-        with store.open(paths.shard(number)) as file:
-            description = read_description(file)
-        header = description.header
+    for number, description in _descriptions(store, sorted(numbers)):
+        header, path = description.header, description.entry.path
         if header.plan != plan.id:
             raise IdentityError(
-                f"{store.name}/{file.name} belongs to another capture. If plan.json was lost, "
+                f"{store.name}/{path} belongs to another capture. If plan.json was lost, "
                 "give the first run's settings, with its --shard-tokens and, for a template that "
                 "prints the date, its --template-date (the names in runs/ show the day). "
                 "Otherwise move the shard out of the folder, or give a new --out."
             )
         if fault := description.misfit(plan, number):
-            raise DamagedFileError(file.name, fault)
+            raise DamagedFileError(path, fault)
         limit.accept(header.samples)
         for reject in description.rejects:
             if reject.stage == "forward":
                 limit.reject(reject)
         yield description
+
+
+def _descriptions(store: Store, numbers: list[int]) -> Iterator[tuple[int, ShardDescription]]:
+    """Read a few at once, since at a URL each takes five requests in a row."""
+
+    def read(number: int) -> ShardDescription:
+        with store.open(paths.shard(number)) as file:
+            return read_description(file)
+
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        for start in range(0, len(numbers), _READS_AT_ONCE):
+            group = numbers[start : start + _READS_AT_ONCE]
+            yield from zip(group, pool.map(read, group), strict=True)
 
 
 def publish_head(store: Store, head: "Head", fields: Iterable[Field]) -> None:

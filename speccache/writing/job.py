@@ -1,8 +1,9 @@
 """A rank's way into a cache and out of it: agree on the plan, and see the cache complete."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from speccache.errors import DamagedCacheError, DamagedFileError, IdentityError, PreflightError
@@ -14,8 +15,10 @@ from speccache.reading import folder
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
 from speccache.writing import finish
+from speccache.writing.forecast import Forecast
 from speccache.writing.planning import Planner, Preparation
-from speccache.writing.preflight import Preflight, assess, find_plan
+from speccache.writing.preflight import EXAMPLES, Preflight, assess, find_plan
+from speccache.writing.prompts import Prompt
 from speccache.writing.ranks import Rank
 from speccache.writing.reject_limit import RejectLimit
 from speccache.writing.runs import RunLog
@@ -32,35 +35,39 @@ class Job:
     reporter: Reporter
     max_reject_rate: float
     max_bytes: int | None
+    #: Only rank 0 has one.
+    _forecast: Forecast | None = field(init=False, default=None)
 
     def preview(self) -> Preflight:
         """Make every check of `start`, and write nothing."""
         with self._planned(self._existing_plan(), None) as (plan, preparation):
-            return self._assess(plan, preparation)
+            preflight = self._assess(plan, preparation)
+        if preparation is not None:
+            return preflight
+        entries = (e for n in self.missing_shards(plan) for e in self.read_entries(plan, n) or ())
+        prompts = (entry for entry in entries if isinstance(entry, Prompt))
+        return replace(preflight, examples=tuple(itertools.islice(prompts, EXAMPLES)))
 
     def start(self, on_preflight: Callable[[Preflight], None]) -> Plan:
         """Return the plan, which is published along with the prompts of every missing shard."""
-        plan = self._existing_plan()
-        if not self.store.exists(paths.MANIFEST):
-            self.log.start()
-            self.store.remove_abandoned()
-        if not self.rank.leads:
-            return plan or self._await_plan()
-        scratch = self.store.scratch
-        with self.log.busy(), self._planned(plan, scratch) as (plan, preparation):
-            preflight = self._assess(plan, preparation)
-            on_preflight(preflight)
-            if preflight.refusal:
-                raise PreflightError(preflight.refusal)
-            if preflight.complete:
-                return plan
-            if changes := self.log.note_other_environments():
-                self.reporter.warn(
-                    f"This resume runs in another environment: {'; '.join(changes)}. Its shards "
-                    "may differ in their last bits from those of an unbroken run."
-                )
-            self.log.note(plan=plan.id, shard_tokens=plan.shard_tokens)
-            return self._publish_plan(preparation) if preparation else plan
+        existed = self.store.exists("")
+        try:
+            return self._start(on_preflight)
+        except BaseException as error:
+            self.log.stop(error)
+            # A lone run that has published nothing leaves no trace.
+            if self.rank.world_size == 1 and not any(
+                map(self.store.exists, (paths.PLAN, paths.PREPARED))
+            ):
+                self.log.discard()
+                if not existed:
+                    with contextlib.suppress(OSError):
+                        self.store.remove("")
+            raise
+
+    def note_published(self, number: int, size: int) -> None:
+        if self._forecast is not None:
+            self._forecast.watch(self.reporter, number, size)
 
     def new_limit(self) -> RejectLimit:
         return RejectLimit(self.max_reject_rate, "samples")
@@ -115,6 +122,31 @@ class Job:
 
     def await_shards(self, plan: Plan, tick: Callable[[], None]) -> None:
         self.log.wait(lambda: not self.missing_shards(plan), lambda: self._awaited(plan), tick)
+
+    def _start(self, on_preflight: Callable[[Preflight], None]) -> Plan:
+        plan = self._existing_plan()
+        if not self.store.exists(paths.MANIFEST):
+            if refusal := self.store.write_refusal(0):
+                raise PreflightError(refusal)
+            self.log.start()
+            self.store.remove_abandoned()
+        if not self.rank.leads:
+            return plan or self._await_plan()
+        scratch = self.store.scratch
+        with self.log.busy(), self._planned(plan, scratch) as (plan, preparation):
+            preflight = self._assess(plan, preparation)
+            on_preflight(preflight)
+            if preflight.refusal:
+                raise PreflightError(preflight.refusal)
+            if preflight.complete:
+                return plan
+            if changes := self.log.note_other_environments():
+                self.reporter.warn(
+                    f"This resume runs in another environment: {'; '.join(changes)}. Its shards "
+                    "may differ in their last bits from those of an unbroken run."
+                )
+            self.log.note(plan=plan.id, shard_tokens=plan.shard_tokens)
+            return self._publish_plan(preparation) if preparation else plan
 
     def _has_head(self) -> bool:
         return all(map(self.store.exists, (paths.HEAD, paths.WEIGHTS)))
@@ -184,24 +216,26 @@ class Job:
         )
 
     def _assess(self, plan: Plan, preparation: Preparation | None) -> Preflight:
-        preflight = assess(self.store, plan, preparation, self.rank.world_size, self.max_bytes)
-        if not preflight.complete:
-            limit = self.new_limit()
-            for _ in finish.read_published(
-                self.store, plan, folder.published_shards(self.store), limit
-            ):
-                pass
+        self._forecast = Forecast(plan, self.planner.recipe.head_bytes, self.max_bytes)
+        if not self.store.exists(paths.MANIFEST):
+            # The manifest will read these again: keeping them would hold every record in memory.
+            limit, done = self.new_limit(), folder.published_shards(self.store)
+            for description in finish.read_published(self.store, plan, done, limit):
+                self._forecast.add(description.header.number, description.entry.bytes)
             stop_if_hopeless(limit, plan)
             if plan.has_head and self._has_head():
                 head = folder.read_document(self.store, paths.HEAD, HeadDocument)
                 folder.verify_file(self.store, head.weights)
-        return preflight
+        return assess(self.store, self._forecast, preparation, self.rank.world_size)
 
     def _publish_plan(self, preparation: Preparation) -> Plan:
         plan = preparation.plan
         for number in self.missing_shards(plan):
             encoded = map(preparation.spool.encoded, preparation.groups[number].tolist())
             publish_prepared(self.store, plan.shards[number].prompts, encoded)
+        # For the salvage of a capture that is never finished.
+        for path, data in self.planner.attachments.items():
+            self.store.publish(paths.prepared_attachment(plan.id, path), data)
         return plan if self.store.publish(paths.PLAN, seal(plan)) else self._adopt_published(plan)
 
     def _adopt_published(self, ours: Plan) -> Plan:

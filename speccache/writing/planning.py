@@ -15,14 +15,15 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.codecs.prefixes import count_repeated
-from speccache.errors import PreflightError
+from speccache.errors import DamagedFileError, PreflightError, UsageError
 from speccache.format import paths
 from speccache.format.codec import CODECS, Codec
 from speccache.format.documents import Plan, PlannedShard, Totals, seal
 from speccache.format.fields import columns_of
 from speccache.format.hashing import PIECE_TOKENS, canonical_json, checksum
 from speccache.format.identity import TOKENS, join_identity, require_same
-from speccache.format.limits import MAX_SHARD_ENTRIES
+from speccache.format.limits import MAX_DOCUMENT_BYTES, MAX_SHARD_ENTRIES
+from speccache.reading.attachments import parse_config
 from speccache.reporting import Reporter
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
@@ -37,7 +38,8 @@ _MAX_SHARD_TOKENS = 1 << 25
 _MAX_SHARD_BLOCKS = 1 << 20
 # The framing is foretold closely, not exactly, so a bound allows one part in this many more.
 _FRAMING_MARGIN = 500
-_MAX_SHARDS = 1_000_000
+# The most that the manifest takes to list a shard, and to give the error of one of its columns.
+_ENTRY_BYTES, _ROW_ERROR_BYTES = 320, 96
 # Shared prefixes are counted in this many shards, among this many entries of each.
 _SAMPLED_SHARDS, _SAMPLED_ENTRIES = 8, 2048
 _DECIDES_SHARDS = {
@@ -94,13 +96,13 @@ class Planner:
         recipe: Recipe,
         seed: int | None,
         shard_tokens: int | None,
-        codec: Codec | None = None,
+        codec: Codec,
     ) -> None:
         self.source = prompts if isinstance(prompts, PromptSource) else PlainPrompts(prompts)
         self.recipe = recipe
         self._folder = folder
         self._seed = seed
-        self._codec = codec or Codec()
+        self._codec = codec
         self._shard_tokens = shard_tokens
         self._fields = recipe.stored_fields()
         self._sizes = SizeModel(list(columns_of(self._fields).values()))
@@ -115,6 +117,10 @@ class Planner:
         files = {}
         if self.recipe.target_config is not None:
             files[paths.CONFIG] = self.recipe.target_config.encode()
+            try:
+                parse_config(files[paths.CONFIG])
+            except DamagedFileError as error:
+                raise UsageError(f"The recipe's target_config {error.cause}.") from None
         if (tokenizer := self.source.tokenizer_json()) is not None:
             packed = gzip.compress(tokenizer.encode(), compresslevel=6, mtime=0)
             # Byte 9 names the operating system, which Python's versions fill in differently.
@@ -187,10 +193,12 @@ class Planner:
         tensor_bytes = self._sizes.tensor_bytes(lengths, predicting[order])
         shard_tokens = self._shard_tokens or default_shard_tokens(int(lengths.sum()), tensor_bytes)
         cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts))
-        if len(cuts) >= _MAX_SHARDS:
+        lossy = self._codec.lossy * sum(c.hidden for c in columns_of(self._fields).values())
+        most_shards = MAX_DOCUMENT_BYTES // (_ENTRY_BYTES + lossy * _ROW_ERROR_BYTES)
+        if len(cuts) >= most_shards:
             raise PreflightError(
-                f"That makes {len(cuts) + 1:,} shards; the limit is {_MAX_SHARDS:,}. Raise "
-                "--shard-tokens."
+                f"That makes {len(cuts) + 1:,} shards; a manifest can list {most_shards:,}. "
+                "Raise --shard-tokens."
             )
         groups = np.split(order, cuts)
         text_bytes = np.array(spool.text_bytes, np.int64)

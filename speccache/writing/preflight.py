@@ -11,10 +11,11 @@ from speccache.reading import folder
 from speccache.reading.description import read_description
 from speccache.reporting import format_bytes, name_some
 from speccache.storage import Store
+from speccache.writing.forecast import CAPTURE_LESS, Forecast
 from speccache.writing.planning import Preparation
 from speccache.writing.prompts import Prompt
 
-_EXAMPLES = 3
+EXAMPLES = 3
 _ESTIMATE_MARGIN = 1.25
 # What file systems and file managers put into a folder that is otherwise empty.
 HARMLESS = {"lost+found", ".DS_Store", ".snapshot", "Thumbs.db", "desktop.ini", ".gitkeep"}
@@ -40,42 +41,38 @@ class Preflight:
 
 
 def assess(
-    store: Store,
-    plan: Plan,
-    preparation: Preparation | None,
-    world_size: int,
-    max_bytes: int | None,
+    store: Store, forecast: Forecast, preparation: Preparation | None, world_size: int
 ) -> Preflight:
+    plan = forecast.plan
     complete = store.exists(paths.MANIFEST)
     done = folder.published_shards(store)
     missing = [shard for number, shard in enumerate(plan.shards) if number not in done]
-    to_write = 0 if complete else max(0, plan.planned_bytes - _published_bytes(store, done))
+    weights = store.size(paths.WEIGHTS) if store.exists(paths.WEIGHTS) else 0
+    to_write = 0 if complete else max(0, forecast.total - forecast.shard_bytes - weights)
     scratch = preparation.spool.size if preparation and missing else 0
     free = store.free_bytes()
-    smaller = "capture less (--limit, --max-length, fewer --layers or --fields, a smaller --codec)"
     is_estimate = plan.codec.name != "raw"
     lack_of_room = (
         f"The capture needs {'up to ' * plan.bytes_are_upper_bound}{'about ' * is_estimate}"
         f"{format_bytes(to_write + scratch)} "
         f"more, and {store.name} has {format_bytes(free or 0)} free. "
-        f"Make room, give another --out, or {smaller}."
+        f"Make room, give another --out, or {CAPTURE_LESS}."
     )
     is_short = free is not None and not complete and to_write + scratch > free
     refusal = None
     if complete:
         pass
-    elif max_bytes is not None and plan.planned_bytes > max_bytes:
-        refusal = (
-            f"The cache would take {format_bytes(plan.planned_bytes)}, and --max-bytes allows "
-            f"{format_bytes(max_bytes)}. Raise it, or {smaller}."
-        )
+    elif too_large := forecast.refusal():
+        refusal = too_large
     elif is_short and not plan.bytes_are_upper_bound:
         refusal = lack_of_room
     else:
         most_tokens = max((shard.tokens for shard in missing), default=0)
-        refusal = store.write_refusal(plan.planned_bytes * most_tokens // plan.totals.tokens)
+        refusal = store.write_refusal(forecast.total * most_tokens // plan.totals.tokens)
 
     warnings = list(plan.input_warnings)
+    if correction := forecast.new_warning():
+        warnings.append(correction)
     if is_short and plan.bytes_are_upper_bound:
         warnings.append(lack_of_room)
     elif is_estimate and free is not None and to_write <= free < to_write * _ESTIMATE_MARGIN:
@@ -163,15 +160,10 @@ def _holds_our_shards(store: Store) -> bool:
     return False
 
 
-def _published_bytes(store: Store, shards: set[int]) -> int:
-    files = [*map(paths.shard, shards)] + [paths.WEIGHTS] * store.exists(paths.WEIGHTS)
-    return sum(map(store.size, files))
-
-
 def _examples(preparation: Preparation) -> tuple[Prompt, ...]:
     """Return the first, a middle and the last prompt."""
     spool = preparation.spool
     numbers = [n for group in preparation.groups for n in group.tolist() if spool.lengths[n]]
-    places = sorted({(len(numbers) - 1) * step // (_EXAMPLES - 1) for step in range(_EXAMPLES)})
+    places = sorted({(len(numbers) - 1) * step // (EXAMPLES - 1) for step in range(EXAMPLES)})
     entries = (spool.entry(numbers[place]) for place in places)
     return tuple(entry for entry in entries if isinstance(entry, Prompt))

@@ -42,8 +42,9 @@ class RejectLimit:
         """Say how much was rejected and mostly why."""
         rejected = self.reasons.total()
         reason, count = self.reasons.most_common(1)[0]
+        first = str(self._examples[reason]).replace(f": {reason}", "", 1)
         return (
             f"{rejected:,} of {self.seen:,} {self.noun} ({rejected / self.seen:.1%}) were "
             f"rejected, past the limit of {self.rate * 100:g}%. The commonest reason, "
-            f"for {count:,} of them: {reason}. The first: {self._examples[reason]}."
+            f"for {count:,} of them: {reason}. The first: {first}."
         )

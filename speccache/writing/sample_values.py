@@ -1,11 +1,13 @@
 """From what a producer hands over to the columns that a shard stores."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import JsonValue
 
 from speccache.errors import UsageError
 from speccache.format.fields import Field
@@ -28,6 +30,16 @@ def complete(prompt: Prompt, completion: Completion) -> Prompt:
         source=prompt.source,
         attributes={**prompt.attributes, "finish_reason": completion.finish_reason},
     )
+
+
+def join_attributes(prompt: Prompt, more: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
+    """Check and copy what a sample's record is to keep."""
+    try:
+        text = json.dumps({**prompt.attributes, **more}, ensure_ascii=False, allow_nan=False)
+        return dict(json.loads(text.encode()))
+    except (TypeError, ValueError) as error:
+        cause = f"Sample {prompt.id!r}: its attributes are not plain JSON ({error})."
+        raise UsageError(cause) from None
 
 
 def to_columns(

@@ -1,7 +1,7 @@
 """Where a rank's samples go: checked, then into the open shard or onto its list of rejects."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pydantic import JsonValue
 
@@ -25,8 +25,15 @@ class ShardSink:
     """Used from one thread at a time."""
 
     def __init__(
-        self, store: Store, plan: Plan, limit: RejectLimit, log: RunLog, reporter: Reporter
+        self,
+        store: Store,
+        plan: Plan,
+        limit: RejectLimit,
+        log: RunLog,
+        reporter: Reporter,
+        on_published: Callable[[int, int], None],
     ) -> None:
+        self._on_published = on_published
         self._store = store
         self._plan = plan
         self._columns = columns_of(plan.fields)
@@ -70,9 +77,10 @@ class ShardSink:
     def publish(self) -> None:
         assert self._shard is not None
         started = time.perf_counter()
-        self._shard.publish()
+        number, size = self._shard.number, self._shard.publish()
         self.close()
         self._log.count(shards=1, write_seconds=time.perf_counter() - started)
+        self._on_published(number, size)
 
     def close(self) -> None:
         """Drop a shard that was not published."""

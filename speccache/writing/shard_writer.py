@@ -15,7 +15,12 @@ from speccache.format.description import Block, Reject, SampleRecord, ShardHeade
 from speccache.format.documents import Plan
 from speccache.format.fields import Column, columns_of
 from speccache.format.hashing import PIECE_TOKENS, as_bytes, block_checksum
-from speccache.format.limits import MAX_BATCH_TOKENS
+from speccache.format.limits import (
+    MAX_BATCH_TOKENS,
+    MAX_DESCRIPTION_BYTES,
+    MAX_SAMPLE_BYTES,
+    MAX_SAMPLE_EXPANSION,
+)
 from speccache.reading.description import framing_checksum
 from speccache.storage import File, Store
 from speccache.writing.prompts import Prompt
@@ -27,7 +32,7 @@ Values = Mapping[str, NDArray[Any]]
 class ShardWriter:
     def __init__(self, store: Store, plan: Plan, number: int) -> None:
         self._plan = plan
-        self._number = number
+        self.number = number
         self._columns = list(columns_of(plan.fields).values())
         self._schema = arrow.shard_schema(self._columns, plan.codec.name)
         self._staged = store.stage(paths.shard(number))
@@ -56,13 +61,14 @@ class ShardWriter:
     def reject(self, reject: Reject) -> None:
         self._rejects.append(reject)
 
-    def publish(self) -> None:
+    def publish(self) -> int:
+        """Return the shard's size."""
         body_bytes = self._staged.stream.tell()
         with self._staged.reopen() as file:
             framing = framing_checksum(file, self._records, body_bytes)
         header = ShardHeader(
             plan=self._plan.id,
-            number=self._number,
+            number=self.number,
             codec=self._plan.codec,
             samples=len(self._records),
             rejects=len(self._rejects),
@@ -72,16 +78,31 @@ class ShardWriter:
         )
         lines = (item.model_dump_json() + "\n" for item in [header, *self._records, *self._rejects])
         text = "".join(lines).encode()
+        if len(text) > MAX_DESCRIPTION_BYTES:
+            raise CaptureError(
+                f"The description of shard {self.number} passes the format's limit of 1 GiB. Give "
+                "the samples smaller attributes, or a new --out and a lower --shard-tokens."
+            )
         metadata = {
             arrow.DESCRIPTION_KEY: text,
             arrow.DESCRIPTION_CHECKSUM_KEY: hashing.checksum(text).encode(),
         }
+        if (lack := self._least_size() - body_bytes) > 0:
+            metadata[arrow.PADDING_KEY] = b" " * lack
         self._writer.write_batch(self._empty_batch(), metadata)
         self._writer.close()
+        size = self._staged.stream.tell()
         self._staged.publish()
+        return size
 
     def close(self) -> None:
         self._staged.close()
+
+    def _least_size(self) -> int:
+        """Wide top-k rows that are mostly empty can decode to more than a small shard may."""
+        longest = max((record.length for record in self._records), default=0)
+        decoded = longest * sum(column.token_bytes for column in self._columns)
+        return -(-decoded // MAX_SAMPLE_EXPANSION) if decoded > MAX_SAMPLE_BYTES else 0
 
     def _write_batch(self, values: Values) -> list[tuple[Block, ...]]:
         """Write a record batch, and return the blocks of each of its chunks."""

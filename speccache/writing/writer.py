@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import JsonValue
 
@@ -18,7 +18,6 @@ from speccache.errors import (
     SpeccacheError,
     UsageError,
 )
-from speccache.format import paths
 from speccache.format.codec import Codec
 from speccache.format.description import Reject
 from speccache.format.documents import Manifest, Plan
@@ -36,6 +35,7 @@ from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
 from speccache.writing.shard_sink import ShardSink
+from speccache.writing.turns import Turns
 
 if TYPE_CHECKING:
     from speccache.reading.head import Head
@@ -62,7 +62,7 @@ class Writer:
         seed: Shuffle the samples with this seed.
         shard_tokens: Tokens per shard. By default from the cache's size.
         max_reject_rate: Stop when a larger share of the samples is rejected.
-        max_bytes: Refuse to plan a larger cache.
+        max_bytes: Refuse to plan a larger cache, and stop one that outgrows its estimate.
         stall_timeout: Seconds without progress by any rank, after which waiting ranks give up.
         reporter: Gets notes, warnings and progress.
         on_preflight: Called on rank 0 with the plan's figures, before anything is published.
@@ -112,8 +112,7 @@ class Writer:
         self._plan: Plan | None = None
         self._manifest: Manifest | None = None
         self._own_shards: deque[int] = deque()
-        #: The prompts handed out, and between them the steps that begin and end their shards.
-        self._awaited: deque[Prompt | Callable[[], object]] = deque()
+        self._turns = Turns()
         self._tokens_done = 0
 
     def preview(self) -> Preflight:
@@ -124,26 +123,15 @@ class Writer:
     def __enter__(self) -> Self:
         if self._plan is not None:
             raise UsageError("A Writer is entered once. Make a new one to resume.")
-        job, existed = self._job, self._store.exists("")
-        try:
-            with self._explaining():
-                self._plan = plan = job.start(self._on_preflight)
-        except BaseException as error:
-            job.log.stop(error)
-            if (
-                job.rank.world_size == 1
-                and not self._store.exists(paths.PLAN)
-                and not self._store.exists(paths.PREPARED)
-            ):
-                job.log.discard()
-                if not existed:
-                    with contextlib.suppress(OSError):
-                        self._store.remove("")
-            raise
+        job = self._job
+        with self._explaining():
+            self._plan = plan = job.start(self._on_preflight)
         missing = job.missing_shards(plan)
         self._own_shards.extend(n for n in missing if job.rank.owner(n) == job.rank.number)
         self._tokens_done = plan.totals.tokens - sum(plan.shards[n].tokens for n in missing)
-        self._sink = ShardSink(self._store, plan, job.new_limit(), job.log, job.reporter)
+        self._sink = ShardSink(
+            self._store, plan, job.new_limit(), job.log, job.reporter, job.note_published
+        )
         self._queue = BackgroundQueue(_QUEUE_BYTES)
         self._captures = bool(missing)
         #: Whether any rank of the job had work when this one entered.
@@ -189,7 +177,7 @@ class Writer:
         With `ahead`, later batches may be taken first.
         """
         plan = self.plan
-        self._require_batch_done()
+        self._turns.require_all_done()
         for number in list(self._own_shards):
             self._report_progress()
             with self._explaining():
@@ -200,16 +188,16 @@ class Writer:
                 rejects = [entry for entry in entries if isinstance(entry, Reject)]
                 prompts = [entry for entry in entries if isinstance(entry, Prompt)]
                 begin = partial(self._sink.begin, number, rejects, prompts)
-                self._in_turn(partial(self._submit, begin))
+                self._turns.then(partial(self._submit, begin))
                 for batch in within_budget(
                     prompts, lambda p: p.planned_length, plan.forward_tokens
                 ):
-                    self._awaited.extend(batch)
+                    self._turns.hand_out(batch)
                     yield batch
                     if not ahead:
-                        self._require_batch_done()
-                self._in_turn(partial(self._submit, self._sink.publish))
-            self._in_turn(self._own_shards.popleft)
+                        self._turns.require_all_done()
+                self._turns.then(partial(self._submit, self._sink.publish))
+            self._turns.then(self._own_shards.popleft)
 
     def write(
         self,
@@ -222,24 +210,23 @@ class Writer:
         A sample with NaN, Inf or dead states is listed as rejected instead. `attributes` are kept
         in the sample's record. A prompt with `max_new_tokens` takes a Completion.
         """
-        from speccache.writing.sample_values import complete, to_columns
+        from speccache.writing.sample_values import complete, join_attributes, to_columns
 
-        self._require_next(prompt)
+        self._turns.require_due(prompt)
+        sample = prompt
         if isinstance(values, Completion):
-            prompt, values = complete(prompt, values), values.values
+            sample, values = complete(prompt, values), values.values
         elif prompt.max_new_tokens:
             raise UsageError(f"Sample {prompt.id!r} awaits a generated answer: write a Completion.")
-        columns = to_columns(self.plan.fields, prompt, values)
+        columns = to_columns(self.plan.fields, sample, values)
         size = sum(column.nbytes for column in columns.values())
-        self._submit(
-            partial(self._sink.add, prompt, columns, {**prompt.attributes, **(attributes or {})}),
-            size,
-        )
-        self._count_done()
+        facts = join_attributes(sample, attributes or {})
+        self._submit(partial(self._sink.add, sample, columns, facts), size)
+        self._count_done(prompt)
 
     def reject(self, prompt: Prompt, reason: str, detail: str = "") -> None:
         """List a sample as rejected. It counts towards `max_reject_rate`."""
-        self._require_next(prompt)
+        self._turns.require_due(prompt)
         reject = Reject(
             id=prompt.id,
             reason=reason[:MAX_TEXT_LENGTH],
@@ -247,7 +234,7 @@ class Writer:
             stage="forward",
         )
         self._submit(partial(self._sink.reject, reject))
-        self._count_done()
+        self._count_done(prompt)
 
     def __exit__(
         self,
@@ -282,34 +269,10 @@ class Writer:
         with self._explaining():
             self._queue.submit(task, size)
 
-    def _in_turn(self, *steps: Callable[[], object]) -> None:
-        """Take each step once the prompts handed out before it are done."""
-        self._awaited.extend(steps)
-        while self._awaited and not isinstance(step := self._awaited[0], Prompt):
-            self._awaited.popleft()
-            step()
-
-    @property
-    def _due(self) -> Prompt | None:
-        return next((entry for entry in self._awaited if isinstance(entry, Prompt)), None)
-
-    def _require_next(self, prompt: Prompt) -> None:
-        if (due := self._due) is not prompt:
-            awaited = "no sample" if due is None else f"sample {due.id!r}"
-            raise UsageError(
-                f"Got sample {prompt.id!r} where {awaited} was due. Write each prompt object "
-                "that batches() yields once, in order."
-            )
-
-    def _require_batch_done(self) -> None:
-        if (due := self._due) is not None:
-            raise UsageError(f"Sample {due.id!r} was neither written nor rejected.")
-
-    def _count_done(self) -> None:
-        tokens = cast(Prompt, self._awaited.popleft()).planned_length
-        self._in_turn()
-        self._tokens_done += tokens
-        self._job.log.count(samples=1, tokens=tokens)
+    def _count_done(self, prompt: Prompt) -> None:
+        self._turns.advance()
+        self._tokens_done += prompt.planned_length
+        self._job.log.count(samples=1, tokens=prompt.planned_length)
         self._report_progress()
 
     def _report_progress(self) -> None:

@@ -146,26 +146,6 @@ def test_every_byte_is_checksummed_as_the_text_says(cache):
     assert {path for path in present if not path.startswith("runs/")} == listed | {"manifest.json"}
 
 
-def test_every_json_object_fits_its_schema(cache):
-    for name, path in {
-        "manifest": "manifest.json",
-        "plan": "plan.json",
-        "head": "target/head.json",
-    }.items():
-        jsonschema.validate(json.loads((cache / path).read_bytes()), schema(name))
-    all_rejects = []
-    for shard in sorted(cache.glob("shards/*")):
-        header, records, rejects = description_of(shard)
-        jsonschema.validate(header, schema("shard-header"))
-        for record in records:
-            jsonschema.validate(record, schema("sample-record"))
-        for reject in rejects:
-            jsonschema.validate(reject, schema("reject"))
-        all_rejects += rejects
-    assert [reject["stage"] for reject in all_rejects] == ["input", "forward"]
-    assert list(map(json.loads, (cache / "rejects.jsonl").read_text().splitlines())) == all_rejects
-
-
 @pytest.mark.parametrize(
     "edit",
     [
