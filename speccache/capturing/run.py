@@ -81,7 +81,7 @@ class Capture:
             max_bytes=settings.max_bytes,
             stall_timeout=settings.stall_timeout,
             reporter=self._reporter,
-            settings=settings.model_dump(mode="json"),
+            _settings=settings.model_dump(mode="json"),
             **more,
         )
 

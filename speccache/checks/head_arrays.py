@@ -13,7 +13,7 @@ from speccache.format.documents import Manifest
 from speccache.format.target import HeadInfo
 from speccache.reading.attachments import require_head_shapes
 from speccache.reading.logits import apply_head
-from speccache.storage.local import LocalFile
+from speccache.storage import LocalFile
 
 Array = NDArray[Any]
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import xxhash
 
+from speccache.checks.agreement import require_agreement
 from speccache.checks.result import Validation
 from speccache.checks.shard import ShardChecker
 from speccache.errors import DamagedFileError, Problem, StorageError
@@ -85,6 +86,9 @@ class IntegrityCheck:
         for description in self._run_all(tasks, [shard.bytes for shard in manifest.shards]):
             derived.add(description)
         result.problems += derived.mismatches()
+        if not result.problems:
+            with self._noting(paths.MANIFEST):
+                require_agreement(store, manifest, derived.numbers)
 
         listed = manifest.sizes()
         present = (
@@ -198,11 +202,14 @@ class _Derived:
         self._rejects = xxhash.xxh3_128()
         self._totals = dict.fromkeys(Totals.model_fields, 0)
         self._whole = True
+        #: Each shard's number in its plan, by its header.
+        self.numbers: list[int] = []
 
     def add(self, description: ShardDescription | None) -> None:
         if description is None:
             self._whole = False
             return
+        self.numbers.append(description.header.number)
         for record in description.records:
             self._digest.add(record.hash)
             self._totals["samples"] += 1

@@ -18,8 +18,7 @@ from speccache.reading.arrow_file import require_plain
 from speccache.reading.blocks import check_record, scan_columns
 from speccache.reading.cache import OpenSample
 from speccache.reading.description import ShardDescription, framing_checksum
-from speccache.storage import File
-from speccache.storage.local import LocalFile
+from speccache.storage import File, LocalFile
 
 
 @dataclass(frozen=True)

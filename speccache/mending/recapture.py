@@ -112,7 +112,7 @@ class Recapture(Capture):
             return
         if self._order.shards:
             self._check_producer()
-        with self._writer(make_job=partial(_PartJob, order=self._order)) as writer:
+        with self._writer(_make_job=partial(_PartJob, order=self._order)) as writer:
             if writer.job_has_work if self._producer.collective else writer.has_work:
                 produce(self._producer, writer, self._reporter)
 

@@ -13,10 +13,10 @@ from speccache.format import paths
 from speccache.format.arrow import INDEX_SCHEMA
 from speccache.format.documents import Manifest
 from speccache.format.fields import columns_of
-from speccache.format.limits import MAX_SAMPLE_TOKENS, MAX_TEXT_LENGTH
+from speccache.format.limits import MAX_SAMPLE_BYTES, MAX_SAMPLE_TOKENS, MAX_TEXT_LENGTH
 from speccache.reading.arrow_file import require_plain
 from speccache.reading.description import RecordPlace, ShardDescription
-from speccache.reading.expansion import ALWAYS_ALLOWED_BYTES, require_bounded
+from speccache.reading.expansion import require_bounded
 from speccache.reading.folder import read_listed
 from speccache.storage import MemoryFile, Store
 
@@ -47,7 +47,7 @@ class Index:
             raise DamagedFileError(paths.INDEX, "gives a sample an impossible length")
         # A Loader makes room for a batch by these lengths, before it opens a shard.
         columns = columns_of(manifest.fields).values()
-        is_large = lengths * sum(column.token_bytes for column in columns) > ALWAYS_ALLOWED_BYTES
+        is_large = lengths * sum(column.token_bytes for column in columns) > MAX_SAMPLE_BYTES
         shards = self.numbers("shard")[is_large].tolist()
         for shard, tokens in dict(
             sorted(zip(shards, lengths[is_large].tolist(), strict=True))

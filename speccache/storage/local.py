@@ -11,7 +11,7 @@ from typing import Literal
 from speccache.errors import DamagedFileError, UsageError
 from speccache.format import paths
 from speccache.storage.base import StagedFile, Store, Transfer, is_orphan
-from speccache.storage.file import LocalFile as LocalFile
+from speccache.storage.file import LocalFile
 from speccache.storage.links import require_inside
 from speccache.storage.locations import LOCAL_PREFIX
 

@@ -66,8 +66,6 @@ class Writer:
         stall_timeout: Seconds without progress by any rank, after which waiting ranks give up.
         reporter: Gets notes, warnings and progress.
         on_preflight: Called on rank 0 with the plan's figures, before anything is published.
-        settings: The command's settings, kept in runs/ for `speccache repair`.
-        make_job: For repair, which writes only some shards.
     """
 
     def __init__(
@@ -84,8 +82,9 @@ class Writer:
         stall_timeout: float = 1800,
         reporter: Reporter | None = None,
         on_preflight: Callable[[Preflight], None] = lambda preflight: None,
-        settings: Mapping[str, JsonValue] | None = None,
-        make_job: Callable[..., Job] = Job,
+        # For the commands alone: what runs/ keeps for a repair, and how that writes a part.
+        _settings: Mapping[str, JsonValue] | None = None,
+        _make_job: Callable[..., Job] = Job,
     ) -> None:
         if (
             (shard_tokens is not None and shard_tokens < 1)
@@ -97,13 +96,13 @@ class Writer:
             )
         self._store = open_store(path)
         rank = Rank.find()
-        self._job = make_job(
+        self._job = _make_job(
             store=self._store,
             planner=Planner(
                 self._store.name, prompts, recipe, seed, shard_tokens, Codec.parse(codec)
             ),
             rank=rank,
-            log=RunLog(self._store, rank, recipe.environment, stall_timeout, settings),
+            log=RunLog(self._store, rank, recipe.environment, stall_timeout, _settings),
             reporter=reporter or Reporter(),
             max_reject_rate=max_reject_rate,
             max_bytes=max_bytes,

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import speccache
 from speccache import Dataset, Field, UsageError
-from speccache.storage.local import LocalFile
+from speccache.storage import LocalFile
 from tests.support import caches
 from tests.support.caches import (
     files_of,

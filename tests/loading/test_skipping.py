@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from speccache import DamagedCacheError, Dataset, Loader, collate
-from speccache.storage.local import LocalFile
+from speccache.storage import LocalFile
 from tests.support import caches
 from tests.support.batches import assert_same_batch, epoch_of, flat, numbered_prompts, numbers_in
 from tests.support.caches import flip_bit, make_values, write_cache
