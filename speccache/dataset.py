@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
 from speccache.errors import UsageError
-from speccache.foreign.declared import Declared
+from speccache.foreign.declared import Declared, parse_layers
 from speccache.foreign.opening import open_reader
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer
@@ -49,7 +49,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self,
         path: str | os.PathLike[str],
         fields: Iterable[str] | str | None = None,
-        layers: Iterable[Layer] | None = None,
+        layers: Iterable[Layer] | str | None = None,
         *,
         mmap: bool = False,
         local_cache: str | os.PathLike[str] | None = None,
@@ -75,21 +75,28 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     @classmethod
     def _over(
-        cls, reader: Reader, fields: Iterable[str] | str | None, layers: Iterable[Layer] | None
+        cls,
+        reader: Reader,
+        fields: Iterable[str] | str | None,
+        layers: Iterable[Layer] | str | None,
     ) -> Self:
         dataset = cls.__new__(cls)
         dataset._start(reader, fields, layers)
         return dataset
 
     def _start(
-        self, reader: Reader, fields: Iterable[str] | str | None, layers: Iterable[Layer] | None
+        self,
+        reader: Reader,
+        fields: Iterable[str] | str | None,
+        layers: Iterable[Layer] | str | None,
     ) -> None:
         self._reader = reader
+        layers = parse_layers(layers, "`layers`") if isinstance(layers, str) else layers
         self._outputs = select(reader.fields, reader.head, fields, layers)
         self._placed_head: tuple[tuple[torch.device, torch.dtype], Head] | None = None
 
     def select(
-        self, fields: Iterable[str] | str | None = None, layers: Iterable[Layer] | None = None
+        self, fields: Iterable[str] | str | None = None, layers: Iterable[Layer] | str | None = None
     ) -> "Dataset":
         """Return the same open cache with another choice among all its fields and layers."""
         return Dataset._over(self._reader, fields, layers)
@@ -148,8 +155,9 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def logits(self, last_hidden: torch.Tensor) -> torch.Tensor:
         """Return the target's logits, on the device and in the dtype of `last_hidden`."""
-        if not last_hidden.is_floating_point():
-            raise UsageError(f"logits takes last_hidden, but was given {last_hidden.dtype} values.")
+        if not (isinstance(last_hidden, torch.Tensor) and last_hidden.is_floating_point()):
+            given = getattr(last_hidden, "dtype", type(last_hidden).__name__)
+            raise UsageError(f'logits takes the tensor sample["last_hidden"], not {given} values.')
         place = (last_hidden.device, last_hidden.dtype)
         placed = self._placed_head
         if placed is None or placed[0] != place:

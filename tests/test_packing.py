@@ -120,11 +120,12 @@ def test_collate_makes_its_mask_where_the_samples_are():
     assert collate(make_samples([3, 4], "meta"))["attention_mask"].is_meta
 
 
-def test_pack_refuses_what_is_not_samples():
+def test_what_is_not_samples_is_refused():
     (sample,) = make_samples([3])
     for samples in ([], [pack([sample])], sample):
-        with pytest.raises(UsageError, match="list of one or more samples"):
-            pack(samples)
+        for join in (pack, collate):
+            with pytest.raises(UsageError, match="list of one or more samples"):
+                join(samples)
     with pytest.raises(UsageError, match="Remove position_ids"):
         pack([sample | {"position_ids": torch.arange(3)}])
     with pytest.raises(UsageError, match="cp_size must be"):

@@ -63,6 +63,9 @@ class Comparison:
     def same(self) -> bool:
         return not self.differences
 
+    def __bool__(self) -> bool:
+        raise TypeError("A diff could be true for equal caches or for unequal ones. Ask for .same.")
+
 
 def diff(
     first: str | os.PathLike[str],

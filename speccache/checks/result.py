@@ -31,6 +31,10 @@ class Validation:
     def valid(self) -> bool:
         return not self.problems
 
+    def __bool__(self) -> bool:
+        # Or `assert validate(path)` would pass for any cache.
+        return self.valid
+
     @property
     def remedy(self) -> str | None:
         if self.valid:

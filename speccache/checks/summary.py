@@ -28,6 +28,7 @@ def inspect(
         return _describe_foreign(path, said, reporter)
     store = open_store(path)
     folder.require_cache(store)
+    said.require_none(store.name)
     try:
         if store.exists(paths.MANIFEST):
             return describe_manifest(store, folder.read_manifest(store))

@@ -46,6 +46,7 @@ def validate(
         return result
     store = open_store(path)
     folder.require_cache(store)
+    said.require_none(store.name)
     result = IntegrityCheck(store, reporter).run()
     judge.add_to(result, may_go_on=result.valid)
     return result

@@ -57,6 +57,15 @@ class Declared:
             if (value := getattr(self, field.name)) != field.default
         }
 
+    def require_none(self, name: str) -> None:
+        """Refuse to describe the files of a cache of ours, since nothing would read that."""
+        for keyword in ("source_layers", "pad_id", "source_temperature", "source_top_p"):
+            if getattr(self, keyword) is not None:
+                raise UsageError(
+                    f"{name} is a speccache cache, which describes itself. Leave out "
+                    f"--{keyword.replace('_', '-')}."
+                )
+
     def flags(self) -> list[str]:
         """Return the flags with which `validate` and `inspect` open the same cache."""
         values = {

@@ -55,6 +55,20 @@ def test_a_wrong_path_exits_2_with_one_json_object(tmp_path, command):
     assert "does not exist" in run_json(command, tmp_path / "absent", code=2)["error"]
 
 
+@pytest.mark.parametrize("command", ["validate", "inspect"])
+@pytest.mark.parametrize("flag", ["--source-layers", "--pad-id"])
+def test_a_flag_for_other_tools_caches_is_not_ignored(cache, command, flag):
+    assert f"Leave out {flag}" in run_json(command, cache, flag, 1, code=2)["error"]
+
+
+def test_a_result_does_not_pass_for_true_by_being_there(cache):
+    assert speccache.validate(cache)
+    with pytest.raises(TypeError, match=r"\.same"):
+        bool(speccache.diff(cache, cache))
+    (cache / "rejects.jsonl").write_text("changed")
+    assert not speccache.validate(cache)
+
+
 def test_diff_ignores_sharding(cache, tmp_path):
     write_cache(tmp_path / "b", PROMPTS, head=make_head(), shard_tokens=1)
     report = run_json("diff", cache, tmp_path / "b")

@@ -66,13 +66,26 @@ def test_fields_and_layers_are_selected_in_the_order_asked(cache, mmap):
         ({"fields": ["topk"]}, "no field 'topk_ids'. It has: input_ids, loss_mask, aux_hidden"),
         ({"layers": [1]}, "no layer 1. It has: 0, 2, 3, final"),
         ({"layers": [0, 0]}, "each once"),
-        ({"layers": "0,2"}, "takes a list"),
+        ({"layers": "0;2"}, "takes a list"),
+        ({"layers": 2}, "takes a list"),
         ({"fields": ["last_hidden"], "layers": [0]}, "leaves out"),
     ],
 )
 def test_what_a_cache_lacks_is_named(cache, options, words):
     with pytest.raises(UsageError, match=words):
         Dataset(cache, **options)
+
+
+def test_fields_and_layers_may_be_spelt_as_flags_are(cache):
+    dataset = Dataset(cache, "aux, last", "3, final")
+    assert (dataset.fields[2:], dataset.layers) == (("aux_hidden", "last_hidden"), (3, "final"))
+
+
+@pytest.mark.parametrize("wrong", [lambda sample: sample, lambda sample: sample["input_ids"]])
+def test_logits_says_what_it_takes(cache, wrong):
+    dataset = Dataset(cache)
+    with pytest.raises(UsageError, match="last_hidden"):
+        dataset.logits(wrong(dataset[0]))
 
 
 def test_indices_work_as_a_lists_do(cache):
