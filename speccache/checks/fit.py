@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from speccache.checks.opening import open_samples
 from speccache.checks.samples import Samples, load_tokenizer
 from speccache.entry_points import DRAFTS, load_plugins
 from speccache.errors import PreflightError, UsageError
+from speccache.foreign.declared import spell_layers
 from speccache.format.fields import Layer
 from speccache.format.limits import MAX_DOCUMENT_BYTES
 from speccache.reporting import Reporter
@@ -79,8 +80,8 @@ def check_fit(
     # With another count of slots, the trainer would fail by itself.
     if fit.layers and len(given) == len(fit.layers) and given != fit.layers and not fit.misfits:
         fit.misfits.append(
-            f"The draft takes layers {_listed(fit.layers)}, and this Dataset gives "
-            f"{_listed(given)}. Open it with layers={list(fit.layers)}."
+            f"The draft takes layers {spell_layers(fit.layers)}, and this Dataset gives "
+            f"{spell_layers(given)}. Open it with layers={list(fit.layers)}."
         )
     if fit.misfits:
         raise PreflightError("\n  ".join([f"The draft does not fit {samples.name}:", *fit.misfits]))
@@ -148,14 +149,17 @@ def _layer_misfits(samples: Samples, draft: Draft, unchecked: list[str]) -> Iter
     if draft.layers is None:
         unchecked.append("layers: the draft names none")
         return
-    stored = [*samples.layers, *["final"] * samples.has_final_state]
+    stored = list(samples.layers)
+    if samples.has_final_state and "final" not in stored:
+        stored.append("final")
     if lacking := [layer for layer in draft.layers if layer not in stored]:
-        wanted, note = _listed(draft.layers), f" ({draft.layers_note})" * bool(draft.layers_note)
+        wanted = spell_layers(draft.layers)
+        note = f" ({draft.layers_note})" if draft.layers_note else ""
         numbers = [layer for layer in draft.layers if layer != "final"]
         near = any(all(n + step in stored for n in numbers) for step in (-1, 1)) and numbers
         yield (
-            f"The draft takes layers {wanted}{note}, and the cache lacks {_listed(lacking)}: it "
-            f"has {_listed(dict.fromkeys(stored)) or 'none'}. "
+            f"The draft takes layers {wanted}{note}, and the cache lacks {spell_layers(lacking)}: "
+            f"it has {spell_layers(stored) or 'none'}. "
             + "They are off by one: a cache's layer i is the output of decoder layer i, from 0. "
             * bool(near)
             + f"Capture with --layers {wanted}, or change the draft's."
@@ -245,7 +249,3 @@ def _mask_fault(
             )
         reporter.progress("mask token", number + 1, len(samples), "samples")
     return None
-
-
-def _listed(layers: Iterable[Layer | str]) -> str:
-    return ",".join(map(str, layers))
