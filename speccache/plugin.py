@@ -7,6 +7,7 @@ from speccache.capturing.hidden import hidden_fields
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import Settings
 from speccache.errors import DamagedFileError, Problem, UnusableCacheError
+from speccache.extras import require_extra
 from speccache.fingerprints import file_sha256
 from speccache.foreign.folder import ForeignFolder
 from speccache.foreign.interface import ForeignCache, ForeignFormat
@@ -68,5 +69,6 @@ __all__ = [
     "open_text",
     "parse_option_value",
     "read_text",
+    "require_extra",
     "within_budget",
 ]
