@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from speccache import CaptureSettings, Prompt, UsageError
 from speccache.plugin import Reject
-from speccache_prompts.chat.samplers import Samplers
+from speccache_prompts.chat.builders import Builders
 from speccache_prompts.chat.template import Template
 from speccache_prompts.encoder import Encoder
 from speccache_prompts.faults import BadRow
-from speccache_prompts.fields import Fields
 from speccache_prompts.inputs.records import Record
 from speccache_prompts.notices import Notice
-from speccache_prompts.rows import Conversation, Row, parse_row
-from speccache_prompts.token_rows import Tokens
+from speccache_prompts.rows.keys import Keys
+from speccache_prompts.rows.shapes import Conversation, Row, parse_row
+from speccache_prompts.rows.tokens import Tokens
 
 NO_SUPERVISED_TOKEN = "no token is supervised"
 # A cache takes 1024 characters, and an id may gain the number of an answer.
@@ -53,7 +53,7 @@ class Preparer:
         self._settings = settings
         self._vocab_size = vocab_size
         self._encoder = encoder
-        self._samplers = None if encoder is None else Samplers(settings, encoder, templates)
+        self._builders = None if encoder is None else Builders(settings, encoder, templates)
 
     def __call__(self, batch: Batch) -> list[Outcome]:
         return [self._prepare(number, record) for number, record in batch]
@@ -66,7 +66,7 @@ class Preparer:
             return Reject(id=name, reason=reason, detail=detail, file=file, line=record.line)
 
         try:
-            columns = Fields(record.row())
+            columns = Keys(record.row())
             outcome.id = _column_label(columns, "id", "conversation_id", "uuid") or outcome.id
             row = parse_row(columns, needs_answer=not self._settings.generate)
             samples = self._samples(row, outcome)
@@ -102,7 +102,7 @@ class Preparer:
             if self._has_two_bos(row):
                 outcome.notices.add(Notice.DOUBLED_BOS)
             return {1: row}
-        if self._encoder is None or self._samplers is None:
+        if self._encoder is None or self._builders is None:
             raise UsageError(
                 f"{self._settings.model} has no tokenizer, which row {outcome.id} needs. Put the "
                 "tokenizer's files beside the weights, or give rows of input_ids and loss_mask."
@@ -110,15 +110,15 @@ class Preparer:
         if isinstance(row, str):
             samples = {1: self._plain_text(row, self._encoder, outcome.notices)}
         else:
-            sampler, outcome.warnings = self._samplers.of(row)
+            builder, outcome.warnings = self._builders.of(row)
             outcome.unread.update(("message key", key) for m in row.messages for key in m.unread)
             outcome.unread.update(
-                ("template option", n) for n in self._samplers.unread_options(row)
+                ("template option", n) for n in self._builders.unread_options(row)
             )
             if self._settings.generate:
-                samples = {1: sampler.prompt(row, outcome.notices)}
+                samples = {1: builder.prompt(row, outcome.notices)}
             else:
-                samples = sampler.samples(row, outcome.notices)
+                samples = builder.samples(row, outcome.notices)
         for answer, tokens in samples.items():
             if self._has_two_bos(tokens):
                 outcome.notices.add(Notice.DOUBLED_BOS)
@@ -180,7 +180,7 @@ class Preparer:
         return Tokens(ids, mask.copy())
 
 
-def _finish_reason(columns: Fields, row: Row, notices: set[Notice]) -> str:
+def _finish_reason(columns: Keys, row: Row, notices: set[Notice]) -> str:
     """How the row's last answer ended, if that is the answer with which its samples end."""
     if not isinstance(row, Conversation):
         return _column_label(columns, "finish_reason")
@@ -190,7 +190,7 @@ def _finish_reason(columns: Fields, row: Row, notices: set[Notice]) -> str:
     return label(last.finish_reason) if kept else ""
 
 
-def _column_label(columns: Fields, *names: str) -> str:
+def _column_label(columns: Keys, *names: str) -> str:
     for name in names:
         if (value := columns.take(name)) is None:
             continue

@@ -76,14 +76,14 @@ class ConversationSource(PromptSource):
                 tally.add(outcome)
                 yield from outcome.prompts
                 yield from outcome.rejects
-            reporter.progress("Tokenising", tally.rows, None, "rows")
+            reporter.progress("tokenise", tally.rows, None, "rows")
         tally.finish()
         if self._identified_data not in (None, self._data_sha256()):
             raise UsageError(
                 f"The data ({self.origin['data']}) changed while it was read. Run again once "
                 "nothing writes to it."
             )
-        reporter.progress("Tokenising", tally.rows, tally.rows, "rows")
+        reporter.progress("tokenise", tally.rows, tally.rows, "rows")
 
     def report(self) -> SourceReport:
         return self._tally.report()
@@ -118,7 +118,7 @@ class ConversationSource(PromptSource):
         def lot(number: int) -> bytes:
             # A hash, since a library's random stream may change between its versions.
             if number % 4096 == 0:
-                reporter.progress("Drawing rows", number, None, "rows")
+                reporter.progress("draw rows", number, None, "rows")
             return hashlib.blake2b(f"{seed} {number}".encode(), digest_size=8).digest()
 
         drawn = set(heapq.nsmallest(limit, (number for number, _ in self._records()), key=lot))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from speccache import CaptureSettings, UsageError
-from speccache.plugin import TokenizerInfo
+from speccache.plugin import TokenizerInfo, require_extra
 from speccache_prompts.encoder import Encoder
-from speccache_prompts.faults import first_line, require
+from speccache_prompts.faults import first_line
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 
@@ -75,7 +75,9 @@ def load_tokenizer(settings: CaptureSettings) -> Tokenizer | None:
     # Given such a folder, transformers makes up an empty tokenizer and raises no error.
     if folder.is_dir() and not any(any(folder.glob(name)) for name in _VOCABULARY_FILES):
         return None
-    transformers = require("transformers", extra="capture", purpose="Tokenising")
+    require_extra("capture", "Tokenising")
+    import transformers
+
     model = str(folder) if folder.is_dir() else settings.model
     try:
         pretrained = transformers.AutoTokenizer.from_pretrained(

@@ -3,7 +3,7 @@
 import gzip
 import json
 import os
-import sys
+from importlib import metadata
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -249,9 +249,19 @@ def test_a_hub_name_goes_to_the_library(model, tmp_path, datasets, monkeypatch):
     assert asked == [("owner/chats", "en")]
 
 
+@pytest.mark.parametrize(
+    ("data", "remedy"),
+    [("s3://bucket/rows.jsonl", "s3://bucket/rows.jsonl is a URL"), ("a.jsonl,b.jsonl", "repeat")],
+)
+def test_data_that_is_no_path_is_told_what_to_give(model, data, remedy):
+    with pytest.raises(UsageError, match=remedy):
+        source_for(model, data)
+
+
 def test_a_missing_extra_gives_the_install_command(model, monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(UsageError, match=r'pip install "\.\[hub-data\]"'):
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda n: "0.1" if n == "datasets" else real(n))
+    with pytest.raises(UsageError, match=r"No path owner/chats exists.*pip install.*'datasets>="):
         source_for(model, "owner/chats", split="train")
 
 

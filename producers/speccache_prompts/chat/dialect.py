@@ -10,7 +10,7 @@ from speccache_prompts.chat.template import Template, Tools
 from speccache_prompts.encoder import Encoder
 from speccache_prompts.faults import BadRow
 from speccache_prompts.inputs.records import parse_json
-from speccache_prompts.messages import CLOSE_THINK, OPEN_THINK, Message, ToolCall, to_json
+from speccache_prompts.rows.messages import CLOSE_THINK, OPEN_THINK, Message, ToolCall, to_json
 
 _ANSWER, _THOUGHT, _VALUE, _LATER = "Zq7answer", "Zq7thought", "Zq7value", "Zq7later"
 _CALL_ID = "a1b2c3d4e"

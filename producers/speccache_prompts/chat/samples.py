@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from speccache_prompts.chat.dialect import Dialect
-from speccache_prompts.chat.losses import lost_from_answer, lost_from_prompt
+from speccache_prompts.chat.omissions import lost_from_answer, lost_from_prompt
 from speccache_prompts.chat.template import Spans
 from speccache_prompts.chat.turns import Turn, Turns
 from speccache_prompts.encoder import Encoder, GrowingText, Ids, common_length
 from speccache_prompts.faults import BadRow
-from speccache_prompts.messages import CLOSE_THINK, OPEN_THINK, Message, split_at_any_closer
 from speccache_prompts.notices import Notice
-from speccache_prompts.rows import Conversation
-from speccache_prompts.token_rows import Tokens
+from speccache_prompts.rows.messages import CLOSE_THINK, OPEN_THINK, Message, split_at_any_closer
+from speccache_prompts.rows.shapes import Conversation
+from speccache_prompts.rows.tokens import Tokens
 
 _EMPTY_BLOCK = re.compile(rf"\s*({OPEN_THINK})?\s*{CLOSE_THINK}\s*")
 
@@ -36,7 +36,7 @@ class _Sample:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SampleBuilder:
     dialect: Dialect
     encoder: Encoder
     max_length: int | None

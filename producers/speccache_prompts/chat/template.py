@@ -11,7 +11,7 @@ from typing import Any
 
 from speccache import CaptureSettings, UsageError
 from speccache.plugin import read_text
-from speccache_prompts.faults import BadRow, first_line, require
+from speccache_prompts.faults import BadRow, first_line
 from speccache_prompts.tokenizer import Tokenizer
 
 Tools = list[dict[str, Any]] | None
@@ -148,7 +148,8 @@ def _read(path: str) -> str | dict[str, str]:
 
 
 def _check_syntax(template: Template, origin: str) -> None:
-    jinja2 = require("jinja2", extra="capture", purpose="A chat template")
+    import jinja2
+
     try:
         _renderer()([], chat_template=template.source)
     except jinja2.TemplateSyntaxError as error:

@@ -9,8 +9,8 @@ from typing import Any
 from speccache_prompts.chat.dialect import QUESTION, Dialect
 from speccache_prompts.chat.template import Spans, Tools
 from speccache_prompts.faults import BadRow
-from speccache_prompts.messages import CLOSE_THINK, OPEN_THINK, Message
 from speccache_prompts.notices import Notice
+from speccache_prompts.rows.messages import CLOSE_THINK, OPEN_THINK, Message
 
 # Up to this many answers, rendering each one's whole history costs no more than the short cut.
 _FEW_ANSWERS = 4

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from speccache import UsageError
-from speccache.plugin import file_sha256
-from speccache_prompts.faults import first_line, require
+from speccache.plugin import file_sha256, require_extra
+from speccache_prompts.faults import first_line
 from speccache_prompts.inputs.records import Record
 from speccache_prompts.inputs.tables import BATCH_ROWS, table_records
 
@@ -23,9 +23,9 @@ class DataSetSplit:
         self._folder_files = folder_files
         self._location = location
         self._split = split or "train"
-        self._library = require(
-            "datasets", extra="hub-data", purpose=f"Loading {location} as a data set"
-        )
+        # A mistyped path can look like a hub name, and then the extra is no remedy.
+        what = f"No path {location} exists, and the hub" if folder_files is None else "--split"
+        require_extra("hub-data", what)
 
     @property
     def files(self) -> list[Path]:
@@ -41,20 +41,22 @@ class DataSetSplit:
     @cached_property
     def _rows(self) -> Any:
         """The split as memory-mapped Arrow files, which the library fetches once per machine."""
+        import datasets
+
         local = self._folder_files is not None
         name, _, configuration = self._location.partition(":")
         options = {}
         if local:
             # The library tells a changed file by its time alone, and would serve the old rows.
             content = hashlib.sha256("".join(map(file_sha256, self.files)).encode()).hexdigest()
-            cache = Path(self._library.config.HF_DATASETS_CACHE, f"speccache-{content[:16]}")
+            cache = Path(datasets.config.HF_DATASETS_CACHE, f"speccache-{content[:16]}")
             name, configuration, options = self._location, "", {"cache_dir": str(cache)}
         try:
-            rows = self._library.load_dataset(
+            rows = datasets.load_dataset(
                 name, configuration or None, split=self._split, keep_in_memory=False, **options
             )
         except Exception as error:  # It raises the errors of all that it calls.
-            cause = first_line(error.__cause__ or error)
+            cause = first_line(error.__cause__ or error).removesuffix(".")
             what = "The folder" if local else "No such path exists, and the hub's data set"
             raise UsageError(
                 f"{what} {self._location} did not load with split {self._split!r}: {cause}. Check "

@@ -31,6 +31,11 @@ def locate(settings: CaptureSettings) -> Located:
     """Find the inputs in the order of the flags. Opens none of them."""
     found, cache = Located(), Path(settings.out).expanduser().resolve()
     for given in settings.data:
+        if "://" in given:
+            raise UsageError(
+                f"--data {given} is a URL. Download it and give the file, or name a data set on "
+                "the hub as owner/name."
+            )
         path, split = Path(given).expanduser(), settings.split
         if path.is_dir() and split and not _saved_by_datasets(path):
             if cache.is_relative_to(path.resolve()):
@@ -88,6 +93,8 @@ def _files(path: Path, cache: Path, warnings: list[str]) -> list[DataFile]:
             if not match.resolve().is_relative_to(cache)
             for file in (_walk(match, cache) if match.is_dir() else [match])
         ]
+    elif "," in str(path):
+        raise UsageError(f"--data {path}: no such file or folder. For several, repeat --data.")
     else:
         raise UsageError(
             f"--data {path}: no such file or folder. Check the path; for a data set on the hub, "

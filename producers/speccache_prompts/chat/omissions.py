@@ -3,8 +3,8 @@
 import json
 from collections import Counter
 
-from speccache_prompts.messages import Message
 from speccache_prompts.notices import Notice
+from speccache_prompts.rows.messages import Message
 
 _BY_ROLE = {
     "system": Notice.LOST_SYSTEM_PROMPT,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from speccache_prompts.faults import BadRow
-from speccache_prompts.fields import Fields, same
-from speccache_prompts.media import refuse_media, refuse_media_value
-from speccache_prompts.messages import (
+from speccache_prompts.rows.keys import Keys, same
+from speccache_prompts.rows.media import refuse_media, refuse_media_value
+from speccache_prompts.rows.messages import (
     Message,
     decoded,
     is_answer,
@@ -17,8 +17,8 @@ from speccache_prompts.messages import (
     reasoning_in,
     to_json,
 )
-from speccache_prompts.pairs import ANSWER_COLUMNS, answer_messages, paired_messages
-from speccache_prompts.token_rows import Tokens, parse_tokens
+from speccache_prompts.rows.pairs import ANSWER_COLUMNS, answer_messages, paired_messages
+from speccache_prompts.rows.tokens import Tokens, parse_tokens
 
 MAX_MESSAGES = 10_000
 _MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
@@ -38,7 +38,7 @@ class Conversation:
 Row = Tokens | Conversation | str
 
 
-def parse_row(columns: Fields, *, needs_answer: bool = True) -> Row:
+def parse_row(columns: Keys, *, needs_answer: bool = True) -> Row:
     """Without `needs_answer`, the row is a prompt: a last answer, if any, is left out."""
     refuse_media(columns.values)
     row = _shape(columns, needs_answer=needs_answer)
@@ -47,7 +47,7 @@ def parse_row(columns: Fields, *, needs_answer: bool = True) -> Row:
     return row
 
 
-def _shape(columns: Fields, *, needs_answer: bool) -> Row:
+def _shape(columns: Keys, *, needs_answer: bool) -> Row:
     if "input_ids" in columns and "loss_mask" in columns:
         return parse_tokens(columns, needs_answer=needs_answer)
     listed = _listed_messages(columns, needs_answer=needs_answer)
@@ -66,7 +66,7 @@ def _shape(columns: Fields, *, needs_answer: bool) -> Row:
     )
 
 
-def _listed_messages(columns: Fields, *, needs_answer: bool) -> list[Any] | None:
+def _listed_messages(columns: Keys, *, needs_answer: bool) -> list[Any] | None:
     if (name := columns.first(*_MESSAGE_COLUMNS)) is None:
         return None
     messages = decoded(columns.take(name), f"the {name!r} column")
@@ -80,7 +80,7 @@ def _listed_messages(columns: Fields, *, needs_answer: bool) -> list[Any] | None
 
 
 def _conversation(
-    given: list[Any], columns: Fields, *, listed: bool, needs_answer: bool
+    given: list[Any], columns: Keys, *, listed: bool, needs_answer: bool
 ) -> Conversation:
     if len(given) > MAX_MESSAGES:
         raise BadRow(f"the conversation has more than the limit of {MAX_MESSAGES:,} messages")
@@ -104,7 +104,7 @@ def _conversation(
     return Conversation(messages, _tools(columns.take("tools", "functions")), _options(columns))
 
 
-def _describe_last_answer(messages: list[Message], columns: Fields, *, listed: bool) -> None:
+def _describe_last_answer(messages: list[Message], columns: Keys, *, listed: bool) -> None:
     """Move what the columns say of the last answer into it."""
     answers = [place for place, message in enumerate(messages) if message.role == "assistant"]
     if not answers:
@@ -137,7 +137,7 @@ def _describe_last_answer(messages: list[Message], columns: Fields, *, listed: b
     messages[answers[-1]] = answer
 
 
-def _options(columns: Fields) -> dict[str, Any]:
+def _options(columns: Keys) -> dict[str, Any]:
     given: Any = {}
     if columns.filled("chat_template_kwargs"):
         given = decoded(columns.take("chat_template_kwargs"), "'chat_template_kwargs'") or {}

@@ -5,7 +5,7 @@ from typing import Any
 from speccache_prompts.faults import BadRow
 
 
-class Fields:
+class Keys:
     def __init__(self, given: dict[str, Any]) -> None:
         #: What is not null, by its name in lower case. Looking here does not count as reading.
         self.values = {key.strip().lower(): v for key, v in given.items() if v is not None}

@@ -1,4 +1,4 @@
-"""The sampler for a row: its template, under the run's options and the row's own."""
+"""The builder for a row: its template, under the run's options and the row's own."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,29 +6,29 @@ from typing import Any
 
 from speccache import CaptureSettings, UsageError
 from speccache_prompts.chat.dialect import Dialect
-from speccache_prompts.chat.samples import Sampler
+from speccache_prompts.chat.samples import SampleBuilder
 from speccache_prompts.chat.template import Template, option_fault
 from speccache_prompts.encoder import Encoder
 from speccache_prompts.faults import BadRow
-from speccache_prompts.fields import is_blank
-from speccache_prompts.messages import to_json
-from speccache_prompts.rows import Conversation
+from speccache_prompts.rows.keys import is_blank
+from speccache_prompts.rows.messages import to_json
+from speccache_prompts.rows.shapes import Conversation
 
 # Every row may have options of its own.
 _MAX_KEPT = 64
 
 
-class Samplers:
+class Builders:
     def __init__(
         self, settings: CaptureSettings, encoder: Encoder, templates: Mapping[str, Template]
     ) -> None:
         self._settings = settings
         self._encoder = encoder
         self._templates = templates
-        self._kept: dict[tuple[str, str], tuple[Sampler, tuple[str, ...]]] = {}
+        self._kept: dict[tuple[str, str], tuple[SampleBuilder, tuple[str, ...]]] = {}
 
-    def of(self, row: Conversation) -> tuple[Sampler, tuple[str, ...]]:
-        """Return the sampler, and the warnings about its template."""
+    def of(self, row: Conversation) -> tuple[SampleBuilder, tuple[str, ...]]:
+        """Return the builder, and the warnings about its template."""
         name = self._template_name(row)
         template = self._templates[name]
         options = self._options(row, template)
@@ -37,14 +37,14 @@ class Samplers:
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             settings, dialect = self._settings, self._dialect(template, options)
-            sampler = Sampler(
+            builder = SampleBuilder(
                 dialect,
                 self._encoder,
                 max_length=settings.max_length,
                 mask_reasoning=settings.mask_reasoning,
                 last_turn_only=settings.last_turn_only,
             )
-            self._kept[key] = sampler, tuple(dialect.warnings())
+            self._kept[key] = builder, tuple(dialect.warnings())
         return self._kept[key]
 
     def unread_options(self, row: Conversation) -> list[str]:

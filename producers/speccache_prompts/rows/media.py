@@ -22,8 +22,8 @@ _PNG_OR_JPEG_IN_BASE64 = ("iVBORw0KGgo", "/9j/4")
 _ONLY_TEXT = "only text can be captured"
 
 
-def refuse_media(fields: dict[str, Any]) -> None:
-    for key, value in fields.items():
+def refuse_media(keys: dict[str, Any]) -> None:
+    for key, value in keys.items():
         if (match := _NAME.fullmatch(key)) and value and value == value:
             raise BadRow(f"{_KINDS[match[1]]} input is not supported ({key}); {_ONLY_TEXT}")
 

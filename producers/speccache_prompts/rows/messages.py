@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from speccache_prompts.faults import BadRow
-from speccache_prompts.fields import Fields, same
 from speccache_prompts.inputs.records import parse_json
-from speccache_prompts.media import refuse_media, refuse_media_value
+from speccache_prompts.rows.keys import Keys, same
+from speccache_prompts.rows.media import refuse_media, refuse_media_value
 
 OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
 _ROLES = {
@@ -74,17 +74,17 @@ class Message:
 def parse_message(given: Any) -> Message:
     if not isinstance(given, dict):
         raise BadRow("a message is not an object", f"it is {kind_of(given)}")
-    fields = Fields(given)
-    refuse_media(fields.values)
-    message = _message(given, fields)
-    unread = fields.unread()
+    keys = Keys(given)
+    refuse_media(keys.values)
+    message = _message(given, keys)
+    unread = keys.unread()
     for key in unread:
-        refuse_media_value(key, fields.values[key])
+        refuse_media_value(key, keys.values[key])
     return replace(message, unread=tuple(unread)) if unread else message
 
 
 def is_answer(given: Any) -> bool:
-    return isinstance(given, dict) and _role(Fields(given)) in ("assistant", "call")
+    return isinstance(given, dict) and _role(Keys(given)) in ("assistant", "call")
 
 
 def is_switch(value: Any) -> bool:
@@ -102,33 +102,33 @@ def reasoning_in(value: Any) -> str:
     return "".join(_flatten(value))
 
 
-def _role(fields: Fields) -> str:
-    name = fields.take("role", "from")
+def _role(keys: Keys) -> str:
+    name = keys.take("role", "from")
     if not isinstance(name, str):
-        raise BadRow("a message has no 'role' or 'from'", f"it has {sorted(fields.values)}")
+        raise BadRow("a message has no 'role' or 'from'", f"it has {sorted(keys.values)}")
     if (role := _ROLES.get(name.strip().lower())) is None:
         raise BadRow("a message has an unknown role", repr(name))
     return role
 
 
-def _message(given: dict[str, Any], fields: Fields) -> Message:
-    role = _role(fields)
-    body = fields.take("content", "value")
+def _message(given: dict[str, Any], keys: Keys) -> Message:
+    role = _role(keys)
+    body = keys.take("content", "value")
     content, reasoning = _flatten("" if body is None else body)
-    reasoning = _reasoning(fields, reasoning)
-    name = _label(fields.take("name"))
+    reasoning = _reasoning(keys, reasoning)
+    name = _label(keys.take("name"))
     if role == "call":
         role, content, calls, name = "assistant", "", _calls(content), None
     else:
-        calls = _calls(fields.take("tool_calls", "function_call") or [])
+        calls = _calls(keys.take("tool_calls", "function_call") or [])
     if role != "assistant" and (calls or reasoning):
         raise BadRow("a message that is not the assistant's has tool calls or reasoning", role)
     if body is None and not (calls or reasoning):
-        content = _content_of_bare_message(given, fields)
+        content = _content_of_bare_message(given, keys)
     if role != "assistant":
         # Only answers are supervised, so a key that asks for more is reported as not read.
-        fields.ignore(*(k for k, yes in _LOSS_KEYS.items() if fields.values.get(k) == (not yes)))
-        return Message(role, content, name=name, call_id=_label(fields.take("tool_call_id")))
+        keys.ignore(*(k for k, yes in _LOSS_KEYS.items() if keys.values.get(k) == (not yes)))
+        return Message(role, content, name=name, call_id=_label(keys.take("tool_call_id")))
     inline = None
     if split := _split_inline(content):
         if reasoning.strip() in ("", split[0].strip()):
@@ -137,14 +137,14 @@ def _message(given: dict[str, Any], fields: Fields) -> Message:
             if split[0].strip():
                 raise BadRow("an answer has two different reasonings, as a field and inline")
             content = split[1]
-    ending = _label(fields.take("finish_reason")) or ""
-    return Message(role, content, reasoning, inline, calls, name, None, _wanted(fields), ending)
+    ending = _label(keys.take("finish_reason")) or ""
+    return Message(role, content, reasoning, inline, calls, name, None, _wanted(keys), ending)
 
 
-def _reasoning(fields: Fields, reasoning: str) -> str:
+def _reasoning(keys: Keys, reasoning: str) -> str:
     """Return the one reasoning, of which servers often send several copies."""
-    for key in fields.filled(*_REASONING_KEYS, "thinking_blocks", "reasoning_details"):
-        value = fields.values[key]
+    for key in keys.filled(*_REASONING_KEYS, "thinking_blocks", "reasoning_details"):
+        value = keys.values[key]
         if key == "reasoning_details":
             value = _detailed_reasoning(value)
         if not value or (key != "reasoning_content" and is_switch(value)):
@@ -153,7 +153,7 @@ def _reasoning(fields: Fields, reasoning: str) -> str:
         if reasoning.strip() and not same(reasoning, text):
             raise BadRow(f"an answer has two different reasonings, one in {key!r}; keep one")
         reasoning = reasoning if reasoning.strip() else text
-        fields.ignore(key)
+        keys.ignore(key)
     return reasoning
 
 
@@ -166,10 +166,10 @@ def _detailed_reasoning(details: Any) -> list[Any]:
     ]
 
 
-def _wanted(fields: Fields) -> bool:
+def _wanted(keys: Keys) -> bool:
     wishes = {}
-    for key in fields.filled(*_LOSS_KEYS):
-        if (value := fields.take(key)) not in (0, 1):
+    for key in keys.filled(*_LOSS_KEYS):
+        if (value := keys.take(key)) not in (0, 1):
             raise BadRow(f"a message's {key} is neither 0 nor 1", repr(value))
         wishes[key] = value == _LOSS_KEYS[key]
     if len(set(wishes.values())) > 1:
@@ -205,13 +205,13 @@ def to_json(value: Any) -> str:
         raise BadRow("the row holds a value that JSON cannot express", str(error)) from None
 
 
-def _content_of_bare_message(given: dict[str, Any], fields: Fields) -> str:
-    if "refusal" in fields:
-        return _flatten(fields.take("refusal"))[0]
+def _content_of_bare_message(given: dict[str, Any], keys: Keys) -> str:
+    if "refusal" in keys:
+        return _flatten(keys.take("refusal"))[0]
     # Text under a key that is not read must not pass for an empty message.
-    if not fields.values.keys() <= _BARE_KEYS:
+    if not keys.values.keys() <= _BARE_KEYS:
         raise BadRow("a message has no 'content' or 'value'", f"it has {sorted(given)}")
-    if _role(fields) == "user":
+    if _role(keys) == "user":
         raise BadRow("a user's message has no content")
     return ""
 

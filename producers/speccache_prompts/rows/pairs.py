@@ -3,14 +3,14 @@
 from typing import Any
 
 from speccache_prompts.faults import BadRow
-from speccache_prompts.fields import Fields, is_blank, same
+from speccache_prompts.rows.keys import Keys, is_blank, same
 
 QUESTION_COLUMNS = ("instruction", "prompt", "question", "query", "input")
 ANSWER_COLUMNS = ("response", "output", "completion", "answer")
 _ALPACA_HEADER = "### instruction"
 
 
-def paired_messages(columns: Fields, *, needs_answer: bool) -> list[Any] | None:
+def paired_messages(columns: Keys, *, needs_answer: bool) -> list[Any] | None:
     """Return the messages, not yet parsed, or None if the row is of another shape."""
     asked, answered = columns.first(*QUESTION_COLUMNS), columns.first(*ANSWER_COLUMNS)
     if columns.filled("text"):
@@ -27,7 +27,7 @@ def paired_messages(columns: Fields, *, needs_answer: bool) -> list[Any] | None:
     return messages + (_as_messages("assistant", turns) if _is_message_list(turns) else [])
 
 
-def answer_messages(columns: Fields) -> list[Any]:
+def answer_messages(columns: Keys) -> list[Any]:
     # Beside a response, `answer` is usually the short truth that the response is graded by.
     responses = ANSWER_COLUMNS[:-1]
     if columns.filled(*responses) or "answer" not in columns:
@@ -37,7 +37,7 @@ def answer_messages(columns: Fields) -> list[Any]:
     return _as_messages("assistant", columns.take("answer"))
 
 
-def _question(columns: Fields, asked: str) -> Any:
+def _question(columns: Keys, asked: str) -> Any:
     if asked in ("instruction", "input"):
         question = columns.take(asked)
     else:
@@ -62,7 +62,7 @@ def _question(columns: Fields, asked: str) -> Any:
     return question if len(parts) == 1 else "\n\n".join(p for p in parts if not is_blank(p))
 
 
-def _check_text_is_a_copy(columns: Fields, *, needs_answer: bool) -> None:
+def _check_text_is_a_copy(columns: Keys, *, needs_answer: bool) -> None:
     """Alpaca repeats each row as `text`. Elsewhere that may be a question, passage or answer."""
     questions, answers = columns.filled(*QUESTION_COLUMNS), columns.filled(*ANSWER_COLUMNS)
     if not questions:
@@ -90,7 +90,7 @@ def _holds(whole: Any, part: Any) -> bool:
     return isinstance(whole, str) and isinstance(part, str) and part.strip() in whole
 
 
-def _history(columns: Fields) -> list[Any]:
+def _history(columns: Keys) -> list[Any]:
     history = columns.take("history") or []
     if not isinstance(history, list) or any(
         not isinstance(pair, list) or len(pair) != 2 for pair in history

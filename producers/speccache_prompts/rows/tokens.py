@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache_prompts.faults import BadRow
-from speccache_prompts.fields import Fields
+from speccache_prompts.rows.keys import Keys
 
 # Other trainers' masks. Whether they are shifted by a token is each trainer's own convention.
 _OTHER_MASKS = ("labels", "completion_mask", "assistant_masks", "response_mask")
@@ -23,7 +23,7 @@ class Tokens:
         return cls(ids, np.zeros(len(ids), np.bool_))
 
 
-def parse_tokens(columns: Fields, *, needs_answer: bool) -> Tokens:
+def parse_tokens(columns: Keys, *, needs_answer: bool) -> Tokens:
     """Without `needs_answer`, the ids lose their last answer, as a conversation does."""
     ids = _ids(columns.take("input_ids"))
     if "loss_mask" in columns:
@@ -57,7 +57,7 @@ def _ids(given: Any) -> NDArray[np.int64]:
         raise BadRow("a token id is outside the target's vocabulary", "over 64 bits") from None
 
 
-def _flags(columns: Fields, name: str, length: int) -> NDArray[np.bool_]:
+def _flags(columns: Keys, name: str, length: int) -> NDArray[np.bool_]:
     given = columns.take(name)
     flat = isinstance(given, list) and set(map(type, given)) <= {int, bool, float}
     if not flat or not set(given) <= {0, 1}:
@@ -67,7 +67,7 @@ def _flags(columns: Fields, name: str, length: int) -> NDArray[np.bool_]:
     return np.array(given, np.bool_)
 
 
-def _without_padding(columns: Fields, supervised: NDArray[np.bool_]) -> slice:
+def _without_padding(columns: Keys, supervised: NDArray[np.bool_]) -> slice:
     """The target attends to every token of a sample, so padding would change all behind it."""
     if not columns.filled("attention_mask"):
         return slice(None)
