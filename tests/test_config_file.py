@@ -4,7 +4,7 @@ import pytest
 
 from speccache import CaptureSettings, UsageError
 from speccache.capturing.config_file import load_config, parse_option_value
-from speccache.cli.capture_command import parse_option
+from speccache.cli.flags import parse_option
 
 CONFIG = """\
 model: owner/name  # a comment
@@ -86,7 +86,7 @@ def test_an_empty_file_sets_nothing(load, text):
         ("template_options:\n\u00a0\u00a0a: 1", "plain spaces"),
         ("out: a\nlimit: many", "line 2: limit"),
         ("out: a\nlimit:\u00a05\nseed: 1", "line 2: not valid YAML: a no-break space"),
-        ("template_date: 1/2/2026", "Write it like"),
+        ("template_date: 1/2/2026", "write it like"),
         ("limit: true", "line 1: limit"),
         ("out: a\n  limit", "runs over several lines"),
         ("out: \u201ccache\u201d", "typographic quotes"),

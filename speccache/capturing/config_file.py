@@ -1,15 +1,15 @@
 """Reading `--config`: a YAML file with the same settings as the flags."""
 
 import contextlib
-import difflib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from speccache.capturing.settings import CaptureSettings, Settings
+from speccache.capturing.settings import CaptureSettings, Settings, unknown_key
 from speccache.errors import UsageError
 from speccache.text import read_text
 
@@ -21,6 +21,15 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+([eE][-+]?[0-9]+)?|(?<=[0-9])[eE][-+]?[0-9]+)")
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|seq|map|int|float|bool|null)")
+
+
+def over_config(path: str | Path | None, given: Mapping[str, Any]) -> CaptureSettings:
+    """Return the settings of the config file, if there is one, with `given` laid over them."""
+    values = {} if path is None else load_config(path)
+    for name, value in given.items():
+        is_joined = name in _FREE_FORM and name in values and isinstance(value, dict)
+        values[name] = values[name] | value if is_joined else value
+    return CaptureSettings.parse(values)
 
 
 def load_config(path: str | Path, kind: type[Settings] = CaptureSettings) -> dict[str, Any]:
@@ -83,15 +92,14 @@ class _Reader:
         required = {name: "-" for name, field in fields.items() if field.is_required()}
         for name, (key, node) in self._entries(root, as_flags=True).items():
             if name not in fields:
-                raise self.fault(key, _unknown_key(key.value, list(fields)))
+                raise self.fault(key, unknown_key(key.value, list(fields)))
             value = self._value(node, guess_types=name in _FREE_FORM)
             if value is None:
                 continue
             try:
                 values[name] = getattr(self._kind.parse({**required, name: value}), name)
             except UsageError as error:
-                advice = ". Write it like 2031-12-24." if name == "template_date" else ""
-                raise self.fault(key, str(error).removeprefix("--") + advice) from None
+                raise self.fault(key, str(error).removeprefix("--")) from None
         return values
 
     def _entries(
@@ -160,14 +168,3 @@ def parse_option_value(text: str) -> Any:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(word)
     return _BOOLEANS.get(word.lower(), text)
-
-
-def _unknown_key(key: str, known: list[str]) -> str:
-    name = key.lower().replace("-", "_")
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-    if "_" not in key:
-        nearest = nearest.replace("_", "-")
-    advice = f"unknown key {key!r}. Did you mean {nearest!r}?"
-    if "thinking" in name or "reasoning_effort" in name:
-        advice += " A chat template's own options go under 'template_options'."
-    return advice

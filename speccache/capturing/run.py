@@ -3,8 +3,10 @@
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from speccache.capturing.config_file import over_config
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
 from speccache.entry_points import PRODUCERS, PROMPT_SOURCES, load_plugin
@@ -58,6 +60,8 @@ class Capture:
         return self._writer().preview()
 
     def run(self, on_preflight: Callable[[Preflight], None] = lambda preflight: None) -> Manifest:
+        if self.settings.dry_run:
+            raise UsageError("For a dry run, call Capture(CaptureSettings(...)).preview().")
         self._check_producer()
         with self._writer(on_preflight=on_preflight) as writer:
             if writer.job_has_work if self._producer.collective else writer.has_work:
@@ -86,11 +90,11 @@ class Capture:
         )
 
 
-def capture(**settings: Any) -> Manifest:
-    """Run `speccache capture` from Python. The keywords are its flags, with underscores."""
-    if "dry_run" in settings:
-        raise UsageError("For a dry run, call Capture(CaptureSettings(...)).preview().")
-    return Capture(CaptureSettings.parse(settings)).run()
+def capture(
+    *, config: str | Path | None = None, reporter: Reporter | None = None, **settings: Any
+) -> Manifest:
+    """Run `speccache capture` from Python. The keywords are the keys of its config file."""
+    return Capture(over_config(config, settings), reporter=reporter).run()
 
 
 def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:

@@ -1,6 +1,7 @@
 """The settings of a capture. Each is a flag of `speccache capture` and a key of its config."""
 
 import datetime
+import difflib
 import os
 import re
 from typing import Annotated, Any, Literal, Self
@@ -67,6 +68,17 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def unknown_key(key: str, known: list[str]) -> str:
+    name = key.lower().replace("-", "_")
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+    if "_" not in key:
+        nearest = nearest.replace("_", "-")
+    advice = f"unknown key {key!r}. Did you mean {nearest!r}?"
+    if "thinking" in name or "reasoning_effort" in name:
+        advice += " A chat template's own options go under 'template_options'."
+    return advice
+
+
 PathText = Annotated[
     str, Field(min_length=1), BeforeValidator(_path_text), AfterValidator(require_no_credentials)
 ]
@@ -93,6 +105,12 @@ class Settings(BaseModel):
                 flag = "--" + str(fault["loc"][0]).replace("_", "-")
                 if fault["type"] == "missing":
                     text = f"{flag} is required: give the flag, or its key in a --config file"
+                elif fault["type"] == "extra_forbidden":
+                    text = unknown_key(str(fault["loc"][0]), list(cls.model_fields))
+                elif isinstance(fault["input"], str) and not fault["input"]:
+                    text = f"{flag} is empty: give it a value"
+                elif fault["type"].startswith("date_"):
+                    text = f"{flag}: {fault['input']!r} is no date: write it like 2031-12-24"
                 elif fault["type"] == "value_error":
                     text = f"{flag}: {fault['ctx']['error']}"
                 else:

@@ -6,11 +6,13 @@ from importlib import metadata
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from speccache.cli import capture_command, check_commands, convert_command, mend_commands
 from speccache.cli.terminal import Terminal
 from speccache.entry_points import COMMANDS, load_plugin
 from speccache.errors import UsageError
+from speccache.writing.ranks import Rank
 
 _CORE_COMMANDS: dict[str, Callable[..., None]] = {
     "capture": capture_command.capture,
@@ -21,6 +23,30 @@ _CORE_COMMANDS: dict[str, Callable[..., None]] = {
     "merge": mend_commands.merge,
     "repair": mend_commands.repair,
 }
+# click's UsageError. Newer versions of typer bring a private copy of click.
+_ParseError: Any = typer.BadParameter.__base__
+
+
+class _Command(TyperCommand):
+    """Reports a flag that cannot be parsed as any other mistake is, under --json too."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        as_json = "--json" in args
+        try:
+            if not (left_over := super().parse_args(ctx, args)):
+                return []
+            fault = (
+                f"{left_over[0]!r} belongs to no flag. A flag takes one value: repeat the flag, "
+                "join a list with commas, or put a glob in quotes"
+            )
+        except _ParseError as error:
+            fault = error.format_message().removesuffix(".")
+        terminal = Terminal(as_json=as_json)
+        with terminal.running():
+            terminal.quiet = not Rank.find().leads
+            raise UsageError(f"{fault}. See `speccache {self.name} --help`.")
 
 
 def make_app(wanted: str | None = None) -> typer.Typer:
@@ -35,7 +61,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for name, command in _CORE_COMMANDS.items():
-        app.command(name)(command)
+        app.command(name, cls=_Command)(command)
     added = sorted(metadata.entry_points(group=COMMANDS).names - _CORE_COMMANDS.keys())
     for name in added:
         if wanted == name or wanted not in (*_CORE_COMMANDS, *added):
@@ -45,7 +71,7 @@ def make_app(wanted: str | None = None) -> typer.Typer:
 
 def _add_plugin_command(app: typer.Typer, name: str) -> None:
     try:
-        app.command(name)(load_plugin(COMMANDS, name, "The command"))
+        app.command(name, cls=_Command)(load_plugin(COMMANDS, name, "The command"))
     except UsageError as error:
         # One broken plug-in must not take the other commands with it.
         any_arguments: dict[str, Any] = {"allow_extra_args": True, "ignore_unknown_options": True}

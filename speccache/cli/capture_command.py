@@ -1,36 +1,21 @@
 """The command capture. Its flags are the fields of CaptureSettings."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.text import Text
 
-from speccache.capturing.config_file import load_config, parse_option_value
+from speccache.capturing.config_file import over_config
 from speccache.capturing.run import Capture
 from speccache.capturing.settings import CaptureSettings
-from speccache.checks.sample_text import SpanDecoder
-from speccache.checks.summary import describe_contents, describe_manifest
-from speccache.cli import views
+from speccache.checks.summary import describe_manifest
+from speccache.cli import preflight, views
+from speccache.cli.flags import flag, given_flags, switch
 from speccache.cli.terminal import JsonFlag, Terminal
-from speccache.errors import UsageError
-from speccache.format.codec import CODEC_HELP, Codec
-from speccache.reporting import format_bytes
+from speccache.format.codec import CODEC_HELP
 from speccache.storage import open_store
-from speccache.writing.preflight import Preflight
 from speccache.writing.ranks import Rank
 
-_EXAMPLE_RUN_CHARACTERS = 300
-_EXAMPLE_RUNS = 12
 _INTERRUPTED = "Interrupted. What was published is safe: run the same command again to resume."
-
-
-def flag(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
-
-
-def switch(text: str) -> Any:
-    return typer.Option(help=text, show_default=False)
 
 
 # Every default is None, which leaves the value to the config file and then to CaptureSettings.
@@ -43,7 +28,7 @@ def capture(
         list[str] | None, flag("PATH", "A file, folder, glob or hub data set. Repeatable.")
     ] = None,
     out: Annotated[
-        str | None, flag("CACHE", "The cache's folder: new, or a capture to resume.")
+        str | None, flag("CACHE", "The cache's folder or URL: new, or a capture to resume.")
     ] = None,
     config: Annotated[str | None, flag("FILE", "YAML with these settings. Flags win.")] = None,
     dry_run: Annotated[
@@ -150,144 +135,19 @@ def capture(
     terminal = Terminal(as_json=as_json)
     with terminal.running(_INTERRUPTED):
         terminal.quiet = not Rank.find().leads
-        settings = _settings(context.params, config)
+        settings = over_config(config, given_flags(context, CaptureSettings.model_fields))
         if settings.dry_run and terminal.quiet:
             return
         job = Capture(settings, reporter=terminal)
         effective = job.settings.model_dump(mode="json")
-        for line in views.table("Settings", shown_settings(effective)):
+        for line in views.settings("Settings", effective):
             terminal.note(line)
         if settings.dry_run:
-            _dry_run(job, terminal, effective)
+            preflight.dry_run(job, terminal)
         else:
-            manifest = job.run(lambda preflight: _announce(preflight, terminal))
-            report = describe_manifest(open_store(settings.out), manifest) | {"settings": effective}
+            manifest = job.run(lambda checked: preflight.announce(checked, terminal))
+            report = describe_manifest(open_store(settings.out), manifest)
+            report |= {"dry_run": False, "settings": effective}
             terminal.result(
                 report, views.table(f"{settings.out}: complete", views.cache_rows(report))
             )
-
-
-def _settings(flags: dict[str, Any], config: str | None) -> CaptureSettings:
-    values = {} if config is None else load_config(config)
-    for name in CaptureSettings.model_fields:
-        given = flags[name]
-        if given is None or given in ((), []):
-            continue
-        if name.endswith("_options"):
-            from_file = values.get(name)
-            given = (from_file if isinstance(from_file, dict) else {}) | dict(
-                parse_option(name, text) for text in given
-            )
-        values[name] = given
-    return CaptureSettings.parse(values)
-
-
-def parse_option(setting: str, text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise UsageError(f"--{setting[:-1].replace('_', '-')} takes KEY=VALUE, not {text!r}.")
-    return key, parse_option_value(value)
-
-
-def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: ",".join(map(str, value)) if isinstance(value, list) else value
-        for name, value in settings.items()
-        if value is not None and value is not False and value not in ({}, [])
-    }
-
-
-def _preflight_report(preflight: Preflight) -> dict[str, Any]:
-    plan = preflight.plan
-    return {
-        "go": preflight.refusal is None,
-        "refusal": preflight.refusal,
-        **plan.totals.model_dump(),
-        "bytes": plan.planned_bytes,
-        "bytes_are_upper_bound": plan.bytes_are_upper_bound,
-        "bytes_by_codec": preflight.bytes_by_codec,
-        "bytes_to_write": preflight.bytes_to_write,
-        "free_bytes": preflight.free_bytes,
-        "shards": len(plan.shards),
-        "shards_done": preflight.shards_done,
-        "complete": preflight.complete,
-        "input_counts": plan.input_counts,
-        "reject_reasons": plan.input_reject_reasons,
-        "first_rejects": [reject.model_dump() for reject in preflight.first_rejects],
-        "warnings": list(preflight.warnings),
-        **describe_contents(plan),
-        "identity": plan.identity,
-    }
-
-
-def _preflight_lines(preflight: Preflight) -> Iterator[str | Text]:
-    report, free = _preflight_report(preflight), preflight.free_bytes
-    rows = views.counts(report) | {
-        "size": "at most " * report["bytes_are_upper_bound"]
-        + "about " * (preflight.plan.codec.name != "raw")
-        + format_bytes(report["bytes"])
-        + ("" if free is None else f", with {format_bytes(free)} free"),
-        "shards": f"{report['shards']:,}"
-        + f", {preflight.shards_done:,} written already" * bool(preflight.shards_done),
-    }
-    title = "Plan, if every answer reaches --max-new-tokens" if preflight.plan.generates else "Plan"
-    yield from views.table(title, rows)
-    yield from views.table("Fields", views.field_rows(report))
-    counts = {
-        name.replace("_", " "): f"{count:,}"
-        for name, count in report["input_counts"].items()
-        if count
-    }
-    yield from views.table("Input", counts)
-    yield from views.table(
-        "Rejected", {why: f"{n:,}" for why, n in report["reject_reasons"].items()}
-    )
-    yield from (f"  - {reject}" for reject in preflight.first_rejects)
-
-
-def _announce(preflight: Preflight, terminal: Terminal) -> None:
-    if preflight.complete:
-        terminal.note("The cache is complete already: nothing to capture.")
-        return
-    for line in _preflight_lines(preflight):
-        terminal.note(line)
-    for warning in preflight.warnings:
-        terminal.warn(warning)
-
-
-def _dry_run(job: Capture, terminal: Terminal, settings: dict[str, Any]) -> None:
-    preflight = job.preview()
-    decoder = SpanDecoder(job.source.tokenizer_json())
-    lines = list(_preflight_lines(preflight))
-    sizes = {
-        name: "about " * (name != "raw") + format_bytes(size) + ", lossy" * Codec.parse(name).lossy
-        for name, size in preflight.bytes_by_codec.items()
-    }
-    lines += views.table("Size by --codec", sizes)
-    examples = []
-    for prompt in preflight.examples:
-        spans = decoder.spans(prompt.input_ids.tolist(), prompt.loss_mask.tolist())
-        examples.append({"id": prompt.id, "spans": spans})
-        if len(spans) > _EXAMPLE_RUNS:
-            gap = {"supervised": False, "text": "\n…\n"}
-            spans = [*spans[: _EXAMPLE_RUNS // 2], gap, *spans[-_EXAMPLE_RUNS // 2 :]]
-        title = f"Sample {prompt.id!r}, {len(prompt):,} tokens. {views.MASK_LEGEND}"
-        lines += ["", title, views.marked_text(spans, _EXAMPLE_RUN_CHARACTERS)]
-    if job.server_command:
-        lines += ["", "The server for this capture:", job.server_command]
-    if preflight.refusal:
-        verdict = f"No go. {preflight.refusal}"
-    elif preflight.complete:
-        verdict = "The cache is complete already."
-    else:
-        verdict = "Go: run the command without --dry-run to capture."
-    lines += ["", *(f"Warning: {warning}" for warning in preflight.warnings), verdict]
-    report = _preflight_report(preflight) | {
-        "dry_run": True,
-        "examples": examples,
-        "server_command": job.server_command,
-        "settings": settings,
-    }
-    terminal.result(report, lines)
-    if preflight.refusal:
-        raise typer.Exit(1)

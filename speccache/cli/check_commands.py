@@ -14,14 +14,20 @@ from speccache.checks.sample_text import inspect_sample
 from speccache.checks.survey import survey
 from speccache.checks.teacher.settings import Teacher
 from speccache.cli import page, views
-from speccache.cli.capture_command import flag, parse_option, switch
-from speccache.cli.convert_command import FromFlag, LocalCacheFlag, PadIdFlag, SourceLayersFlag
+from speccache.cli.flags import (
+    CacheArgument,
+    FromFlag,
+    LocalCacheFlag,
+    PadIdFlag,
+    SourceLayersFlag,
+    flag,
+    parse_option,
+    switch,
+)
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
 from speccache.reporting import format_bytes, name_some
-
-CacheArgument = Annotated[str, typer.Argument(metavar="CACHE", help="The cache's folder.")]
 
 
 def validate(
@@ -36,7 +42,7 @@ def validate(
     teacher_samples: Annotated[int | None, flag("N", "How many to recompute. Default: 8.")] = None,
     tolerance: Annotated[
         float | None,
-        flag("X", "The relative error that passes. Default: by the teacher's rounding noise."),
+        flag("X", "The relative error that passes, like 0.1. Default: by the teacher's noise."),
     ] = None,
     device: Annotated[
         str | None, flag("NAME", "The teacher's: cpu, cuda or cuda:N. Default: a GPU, if any.")
@@ -113,7 +119,10 @@ def _validation_lines(cache: str, found: Validation) -> Iterator[str]:
         return
     yield from map(str, found.problems)
     count = len(found.problems)
-    yield f"{cache} is invalid: {count:,} problem{'s' * (count > 1)}. {found.remedy}"
+    # Its lack of a manifest is one problem.
+    is_only_unfinished = not found.complete and count == 1
+    verdict = f"invalid: {count:,} problem{'s' * (count > 1)}"
+    yield f"{cache} is {'incomplete' if is_only_unfinished else verdict}. {found.remedy}"
 
 
 def inspect(
@@ -121,7 +130,7 @@ def inspect(
     cache: CacheArgument,
     sample: Annotated[
         int | None,
-        typer.Option(metavar="I", help="Show this sample's text, with supervised tokens marked."),
+        flag("I", "Show the text of sample number I, from 0, with supervised tokens marked."),
     ] = None,
     html: Annotated[
         str | None,
@@ -159,14 +168,17 @@ def inspect(
 
 
 def diff(
-    first: Annotated[str, typer.Argument(metavar="A", help="A cache's folder.")],
+    first: Annotated[str, typer.Argument(metavar="A", help="A cache's folder or URL.")],
     second: Annotated[str, typer.Argument(metavar="B", help="Another.")],
     quick: Annotated[
         bool,
         typer.Option("--quick", help="Trust recorded hashes, and read only samples that differ."),
     ] = False,
     logit_rows: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Rows on which TVD and top-1 are measured.")
+        int,
+        typer.Option(
+            metavar="N", min=0, help="Rows on which next-token distributions are compared."
+        ),
     ] = compare.LOGIT_ROWS,
     as_json: JsonFlag = False,
 ) -> None:

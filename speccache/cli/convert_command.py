@@ -1,11 +1,11 @@
-"""The command convert, and the flags with which any command describes another tool's cache."""
+"""The command convert."""
 
 from typing import Annotated
 
 import typer
 
 from speccache.cli import views
-from speccache.cli.capture_command import flag
+from speccache.cli.flags import FromFlag, LocalCacheFlag, PadIdFlag, SourceLayersFlag, flag
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.format.codec import CODEC_HELP
 from speccache.reading.folder import OURS
@@ -13,20 +13,6 @@ from speccache.reporting import format_bytes
 from speccache.writing.ranks import Rank
 
 _INTERRUPTED = "Interrupted. What was written is safe: run the same command again to resume."
-
-
-FromFlag = Annotated[
-    str | None,
-    flag("FORMAT", "Which tool or script wrote the cache, where its files do not tell.", "--from"),
-]
-SourceLayersFlag = Annotated[
-    str | None,
-    flag("LIST", "The layers that another tool's cache holds: outputs of decoder layers, from 0."),
-]
-PadIdFlag = Annotated[int | None, flag("N", "The token that pads another tool's samples.")]
-LocalCacheFlag = Annotated[
-    str | None, flag("FOLDER", "Where a sparse dump is decoded. Default: ~/.cache/speccache.")
-]
 
 
 def convert(
@@ -52,7 +38,9 @@ def convert(
         str | None, flag("LIST", "Keep only these, like 0:100,250. A range leaves out its end.")
     ] = None,
     codec: Annotated[str | None, flag("NAME", CODEC_HELP)] = None,
-    shard_tokens: Annotated[int | None, flag("N", "Tokens per shard.")] = None,
+    shard_tokens: Annotated[
+        int | None, flag("N", "Tokens per shard. Default: by the cache's size.")
+    ] = None,
     source_layers: SourceLayersFlag = None,
     pad_id: PadIdFlag = None,
     source_temperature: Annotated[
@@ -77,7 +65,7 @@ def convert(
         int | None, flag("K", "Keep the K best of automodel-eagle3's target_probs.")
     ] = None,
     max_reject_rate: Annotated[
-        float | None, flag("RATE", "Stop past this share of damaged samples. Default: 0.05.")
+        float | None, flag("SHARE", "Stop past this share of damaged samples. Default: 0.05.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and say everything; write nothing to DST.")

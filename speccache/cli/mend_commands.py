@@ -9,7 +9,7 @@ import typer
 
 from speccache.checks.summary import describe_manifest
 from speccache.cli import views
-from speccache.cli.capture_command import flag, parse_option, shown_settings, switch
+from speccache.cli.flags import CacheArgument, flag, given_flags, switch
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.errors import UsageError
 from speccache.mending import merge as merging
@@ -26,7 +26,7 @@ _SHOWN_LOST = 20
 
 def repair(
     context: typer.Context,
-    cache: Annotated[str, typer.Argument(metavar="CACHE", help="The cache's folder.")],
+    cache: CacheArgument,
     backups: Annotated[
         list[str] | None,
         flag("CACHE", "Take sound files from this copy, or merged cache. Repeatable.", "--backup"),
@@ -35,7 +35,7 @@ def repair(
         bool, typer.Option("--accept-new-digest", help="Go on where the new values differ.")
     ] = False,
     salvage_into: Annotated[
-        str | None, flag("FOLDER", "Only copy the sound samples into a new cache.", "--salvage")
+        str | None, flag("CACHE", "Only copy the sound samples into a new cache.", "--salvage")
     ] = None,
     reopen: Annotated[
         bool,
@@ -46,9 +46,13 @@ def repair(
     ] = False,
     model: Annotated[str | None, flag("NAME", "The target, if it has moved.", "--model")] = None,
     revision: Annotated[str | None, flag("REF", "Its branch, tag or commit.")] = None,
-    data: Annotated[list[str] | None, flag("PATH", "The data, if it has moved.")] = None,
+    data: Annotated[
+        list[str] | None, flag("PATH", "The data, if it has moved. Repeatable.")
+    ] = None,
     chat_template: Annotated[str | None, flag("FILE", "The template, if it has moved.")] = None,
-    device: Annotated[str | None, flag("NAME", "As in capture.")] = None,
+    device: Annotated[
+        str | None, flag("NAME", "cpu, cuda or cuda:N. Default: the rank's GPU, if any.")
+    ] = None,
     fsdp: Annotated[int | None, flag("N", "Default: the capture's.")] = None,
     ep: Annotated[int | None, flag("N", "Default: the capture's.")] = None,
     stream_layers: Annotated[bool | None, switch("Default: the capture's.")] = None,
@@ -72,11 +76,7 @@ def repair(
     terminal = Terminal(as_json=as_json)
     with terminal.running(_INTERRUPTED):
         terminal.quiet = not Rank.find().leads
-        given = {n: v for n in OVERRIDES if (v := context.params[n]) not in (None, (), [])}
-        if engine_options:
-            given["engine_options"] = dict(
-                parse_option("engine_options", o) for o in engine_options
-            )
+        given = given_flags(context, OVERRIDES)
         if salvage_into is not None:
             if given or backups or accept_new_digest or reopen or dry_run:
                 raise UsageError("--salvage only copies, and takes no other flag but --json.")
@@ -91,8 +91,8 @@ def repair(
             reporter=terminal,
             **given,
         )
-        report = {"path": cache, "sound": done.digest is not None, **dataclasses.asdict(done)}
-        terminal.result(report, _repair_lines(cache, done, dry_run))
+        report = {"path": cache, "dry_run": dry_run, "sound": done.digest is not None}
+        terminal.result(report | dataclasses.asdict(done), _repair_lines(cache, done, dry_run))
     raise typer.Exit(1 if dry_run and done.damage else 0)
 
 
@@ -104,7 +104,7 @@ def _repair_lines(cache: str, done: repairing.Repair, dry_run: bool) -> Iterator
         steps = (done.damage.get(path), done.mended.get(path))
         yield f"{path}: {'; '.join(filter(None, steps))}"
     for settings in done.settings.values():
-        yield from views.table("The capture's settings", shown_settings(settings))
+        yield from views.settings("The capture's settings", settings)
     if done.set_aside:
         place = "/".join(done.set_aside[0].split("/")[:3])
         yield f"The files that were replaced are in {cache}/{place}. Delete them when you like."
@@ -135,11 +135,12 @@ def _salvage(cache: str, out: str, terminal: Terminal) -> None:
     if saved.lost_files:
         terminal.warn(f"Damaged, and so left out: {name_some(saved.lost_files)}.")
     lost = [reject.model_dump(include={"id", "file", "detail"}) for reject in saved.lost]
-    terminal.result(report | {"lost": lost, "lost_files": saved.lost_files}, lines)
+    report |= {"dry_run": False, "lost": lost, "lost_files": saved.lost_files}
+    terminal.result(report, lines)
 
 
 def merge(
-    caches: Annotated[list[str], typer.Argument(metavar="CACHE...", help="Two or more, in order.")],
+    caches: Annotated[list[str], typer.Argument(metavar="CACHE", help="Two or more, in order.")],
     out: Annotated[str, flag("CACHE", "The new cache's folder, or a merge to resume.")],
     allow: Annotated[
         list[str] | None,

@@ -1,6 +1,7 @@
 """Results go to stdout, as text or JSON. Notes, progress and errors go to stderr."""
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -21,6 +22,10 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on
 
 # Control characters but tab and newline, those that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room"),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "Choose another place or get access to this one"),
+}
 
 
 def printable(text: str) -> str:
@@ -35,11 +40,12 @@ class _Console(Console):
 
 
 class Terminal(Reporter):
-    """`quiet` is for ranks other than the first, which speak only of their own trouble."""
+    """Set `quiet` on ranks other than the first, which speak only of their own trouble."""
 
-    def __init__(self, *, as_json: bool, quiet: bool = False) -> None:
+    def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
-        self.quiet = quiet
+        self.quiet = False
+        self._warnings: list[str] = []
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
@@ -53,6 +59,7 @@ class Terminal(Reporter):
             self._err.print(_as_text(message))
 
     def warn(self, message: str) -> None:
+        self._warnings.append(message)
         self._err.print(Text.assemble(("Warning: ", "yellow"), printable(message)))
 
     def progress(self, stage: str, done: int, total: int | None, unit: str) -> None:
@@ -64,7 +71,8 @@ class Terminal(Reporter):
         if self.quiet:
             return
         if self.as_json:
-            print(json.dumps(report), file=self._stdout, flush=True)
+            warnings = list(dict.fromkeys([*self._warnings, *report.get("warnings", ())]))
+            print(json.dumps(report | {"warnings": warnings}), file=self._stdout, flush=True)
         else:
             for line in lines:
                 self._out.print(_as_text(line))
@@ -85,7 +93,8 @@ class Terminal(Reporter):
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stdout.fileno())
             raise typer.Exit(141) from None
         except OSError as error:
-            raise self._fail(f"{error}. Mend that, and run the command again.", 2) from None
+            remedy = _REMEDIES.get(error.errno, "Mend that")
+            raise self._fail(f"{error}. {remedy}, and run the command again.", 2) from None
         except Exception as error:
             # Not the user's mistake. Python's own exit code, 1, would call the cache invalid.
             traceback.print_exc()

@@ -24,6 +24,15 @@ def table(title: str, rows: Mapping[str, Any]) -> Iterator[str | Text]:
         yield f"  {name:<{width}}  {text}".replace("\n", "\\n")
 
 
+def settings(title: str, values: Mapping[str, Any]) -> Iterator[str | Text]:
+    rows = {
+        name: ",".join(map(str, value)) if isinstance(value, list) else value
+        for name, value in values.items()
+        if value is not False and value not in (None, {}, [])
+    }
+    return table(title, rows)
+
+
 def counts(report: Mapping[str, Any]) -> dict[str, str]:
     share = report["supervised_tokens"] / max(1, report["tokens"])
     return {

@@ -69,6 +69,33 @@ def test_a_result_does_not_pass_for_true_by_being_there(cache):
     assert not speccache.validate(cache)
 
 
+@pytest.mark.parametrize("command", ["capture", "validate", "convert", "merge", "repair", "train"])
+def test_a_flag_that_cannot_be_parsed_exits_2_with_one_json_object(command):
+    report = run_json(command, "--bogus", code=2)
+    assert "--bogus" in report["error"] and f"`speccache {command} --help`" in report["error"]
+    assert report["exit_code"] == 2
+
+
+def test_a_second_value_of_a_flag_is_refused_with_the_ways_to_give_it():
+    error = run_json("capture", "--data", "a.jsonl", "b.jsonl", code=2)["error"]
+    assert error.startswith("'b.jsonl' belongs to no flag") and "glob in quotes" in error
+
+
+def test_an_unfinished_cache_is_called_incomplete(cache):
+    (cache / "manifest.json").unlink()
+    assert f"{cache} is incomplete. Run the same" in run("validate", cache, code=1).stdout
+    flip_bit(cache / "shards/000000.arrow", 900)
+    assert f"{cache} is invalid: " in run("validate", cache, code=1).stdout
+
+
+def test_every_report_names_its_cache_and_lists_its_warnings(cache, tmp_path):
+    copy = tmp_path / "copy"
+    for arguments in (("convert", cache), ("validate",), ("inspect",), ("repair",)):
+        report = run_json(*arguments, copy)
+        assert report["path"] == str(copy) and isinstance(report["warnings"], list)
+        assert report.get("dry_run") is (False if arguments[0] in ("convert", "repair") else None)
+
+
 def test_diff_ignores_sharding(cache, tmp_path):
     write_cache(tmp_path / "b", PROMPTS, head=make_head(), shard_tokens=1)
     report = run_json("diff", cache, tmp_path / "b")

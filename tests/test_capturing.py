@@ -1,0 +1,50 @@
+"""What a capture tells its user, and `speccache.capture` beside the command."""
+
+import pytest
+
+import speccache
+from tests.support.commands import run_json
+from tests.support.models import conversations, save_model, save_rows
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    model = save_model(folder / "model")
+    data = save_rows(folder / "rows.jsonl", conversations(4))
+    (folder / "run.yaml").write_text(
+        f"model: {model}\ndata: {data}\nlimit: 3\nshard-tokens: 1\ntemplate-options:\n  a: 1\n"
+    )
+    return folder / "run.yaml"
+
+
+def test_a_real_run_reports_the_warnings_of_its_dry_run(config, tmp_path):
+    command = ("capture", "--config", config, "--out", tmp_path)
+    dry, real = run_json(*command, "--dry-run"), run_json(*command)
+    warning = "The chat template does not read the option 'a'. Check its spelling."
+    assert dry["warnings"] == real["warnings"] == [warning]
+    assert (dry["dry_run"], real["dry_run"]) == (True, False)
+    assert dry["path"] == real["path"] == str(tmp_path)
+
+
+def test_keywords_win_over_the_config_file(config, tmp_path):
+    speccache.capture(
+        config=config, out=tmp_path, limit=2, template_options={"b": 2}, dry_run=False
+    )
+    report = speccache.inspect(tmp_path)
+    assert (report["samples"], report["identity"]["template_options"]) == (2, {"a": 1, "b": 2})
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ({"max_len": 4}, "Did you mean 'max_length'"),
+        ({"model": ""}, "--model is empty"),
+        ({"template_date": "today"}, "like 2031-12-24"),
+        ({"dry_run": True}, r"preview\(\)"),
+    ],
+)
+def test_a_mistake_in_a_keyword_is_named_and_nothing_is_written(config, tmp_path, mistake, words):
+    with pytest.raises(speccache.UsageError, match=words):
+        speccache.capture(config=config, out=tmp_path / "cache", **mistake)
+    assert not (tmp_path / "cache").exists()
