@@ -1,6 +1,7 @@
 """A wheel and a git URL, each installed in a new environment outside the checkout."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -29,18 +30,20 @@ def test_an_installed_package_runs_the_job(tmp_path, kind):
     pip, python, speccache = (
         tmp_path / "env/bin" / name for name in ("pip", "python", "speccache")
     )
-    install = ["install", "--no-compile", "--constraint", REPOSITORY / "constraints.txt"]
+    pinned = ["--no-compile", "--constraint", REPOSITORY / "constraints.txt"]
     capture = ["capture", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--out", "cache"]
-    capture += ["--data", REPOSITORY / "examples/conversations.jsonl"]
+    capture += ["--data", REPOSITORY / "examples/conversations.jsonl", "--limit", "2", "--json"]
 
-    run(pip, *install, source)
+    run(pip, "install", *pinned, source)
     run(python, "-c", "import transformers", code=1)
-    run(speccache, "validate", REPOSITORY / "spec/golden/v1-raw")
-    assert "[capture]" in run(speccache, *capture, code=2).stderr
+    for codec in ("raw", "compact"):
+        cache = REPOSITORY / f"spec/golden/v1-{codec}"
+        run(speccache, "validate", cache)
+        run(python, "-c", "import sys, speccache; speccache.Dataset(sys.argv[1])[0]", cache)
 
-    # Installed already, so this adds only the extra's packages.
-    run(pip, *install, "speccache[capture]")
-    assert json.loads(run(speccache, *capture, "--json").stdout)["samples"] == 12
+    _, remedy = json.loads(run(speccache, *capture, code=2).stdout)["error"].split(" Run: ")
+    run(*shlex.split(remedy), *pinned)
+    assert json.loads(run(speccache, *capture).stdout)["samples"] == 2
     run(speccache, "validate", "cache")
     assert (
         "supervised tokens" in run(python, REPOSITORY / "examples/read_batches.py", "cache").stdout

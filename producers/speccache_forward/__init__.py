@@ -1,11 +1,10 @@
 """The producer that runs the target's forward in transformers."""
 
 import importlib
-import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from speccache import CaptureSettings, UsageError
-from speccache.plugin import Producer
+from speccache import CaptureSettings
+from speccache.plugin import Producer, require_extra
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,12 +25,12 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _LAZY:
             raise AttributeError(f"module 'speccache_forward' has no attribute {name!r}")
-        _require_transformers()
+        require_extra("capture", "Running the target")
         return getattr(importlib.import_module(f"speccache_forward.{_LAZY[name]}"), name)
 
 
 def make_producer(settings: CaptureSettings) -> Producer:
-    _require_transformers()
+    require_extra("capture", "Running the target")
     from speccache_forward.producer import ForwardProducer
 
     return ForwardProducer(settings)
@@ -39,21 +38,12 @@ def make_producer(settings: CaptureSettings) -> Producer:
 
 def load_target(settings: CaptureSettings) -> tuple[Any, list["nn.Module"]]:
     """Return the whole model of `settings.model` on one device, and its decoder layers."""
-    _require_transformers()
+    require_extra("capture", "Running the target")
     from speccache_forward import anatomy, loading
     from speccache_forward.target import Target
 
     model = loading.load_whole_model(Target(settings))
     return model, anatomy.find_layers(model)
-
-
-def _require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise UsageError(
-            "Capturing needs transformers, which is not installed. Install speccache's extra: "
-            'pip install ".[capture]" in its checkout. '
-            "Or: pip install transformers accelerate greenlet"
-        )
 
 
 __all__ = [

@@ -12,14 +12,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from speccache import CaptureError, UsageError
+from speccache.plugin import require_extra
 
-try:
-    import httpx
-except ImportError:
-    raise UsageError(
-        'Talking to SGLang needs httpx. Install speccache\'s extra: pip install ".[sglang]" in its '
-        "checkout."
-    ) from None
+require_extra("sglang", "Talking to SGLang")
+
+import httpx  # noqa: E402
 
 KEY_VARIABLE = "SGLANG_API_KEY"
 _CONNECT_SECONDS = 10
