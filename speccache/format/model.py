@@ -45,7 +45,6 @@ class Model(BaseModel):
         extra="forbid",
         allow_inf_nan=False,
         defer_build=True,
-        json_schema_serialization_defaults_required=True,
     )
 
     @classmethod

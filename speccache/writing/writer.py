@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import JsonValue
 
 from speccache.errors import (
-    CaptureError,
     DamagedCacheError,
     DamagedFileError,
-    SpeccacheError,
     UsageError,
 )
 from speccache.format.codec import Codec
@@ -35,6 +33,7 @@ from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
 from speccache.writing.shard_sink import ShardSink
+from speccache.writing.stopping import explaining_stops
 from speccache.writing.turns import Turns
 
 if TYPE_CHECKING:
@@ -285,16 +284,10 @@ class Writer:
     def _explaining(self) -> Iterator[None]:
         """Give the faults of files and disks the remedy that fits a capture."""
         try:
-            yield
+            with explaining_stops(f"The capture into {self._store.name}"):
+                yield
         except DamagedFileError as error:
             raise DamagedCacheError(
                 f"{self._store.name}/{error}. Run `speccache repair "
                 f"{shlex.quote(self._store.name)}`: it keeps all that is sound."
             ) from None
-        except OSError as error:
-            if isinstance(error, SpeccacheError):
-                raise
-            raise CaptureError(
-                f"The capture into {self._store.name} stopped: {error}. What was published is "
-                "safe. Mend that, and run the same command again: it resumes."
-            ) from error
