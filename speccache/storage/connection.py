@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from speccache.errors import DamagedFileError, StorageError, UsageError
+from speccache.extras import require_extra
 
 T = TypeVar("T")
 
@@ -52,11 +53,12 @@ class Connection:
         self._has_answered = False
         # By process, since a forked child cannot use its parent's, nor safely close it.
         self._clients: dict[int, tuple[Any, contextlib.AbstractContextManager[object]]] = {}
+        if self.protocol in S3:
+            require_extra("s3", f"{self.protocol}://")
         try:
             self.root: str = self._connect().rstrip("/")
         except ImportError as error:
-            remedy = 'pip install ".[s3]" in the checkout' if self.protocol in S3 else error
-            raise UsageError(f"{self.protocol}:// needs another package: {remedy}.") from None
+            raise UsageError(f"{self.protocol}:// needs another package: {error}.") from None
         except Exception as error:
             raise StorageError(
                 f"{url} cannot be opened: {self._describe(error)}. Check the URL, and fsspec's "
