@@ -56,7 +56,9 @@ class DatasetSamples(Samples):
     def tokenizer_json(self) -> str | None:
         return self._dataset.tokenizer_json
 
-    def head(self) -> contextlib.AbstractContextManager[HeadArrays | None]:
+    def head(
+        self, *, verified: bool = False
+    ) -> contextlib.AbstractContextManager[HeadArrays | None]:
         has_head = self.manifest.head is not None
         return contextlib.nullcontext(head_arrays(self._dataset.head) if has_head else None)
 

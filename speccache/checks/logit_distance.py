@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from speccache.checks.cache_samples import CacheSamples
 from speccache.checks.head_arrays import log_softmax
-from speccache.format import paths
-from speccache.reading import folder
 from speccache.reading.cache import Cache
 
 _ROWS_AT_ONCE = 128
@@ -72,18 +70,16 @@ class Predictions:
             return None
         owner, states = self._owner, np.concatenate(self._states, 1)
         distances, agreed = [], self._equal_rows
-        with owner.explaining():
-            folder.verify_file(owner.store, folder.listed_entry(owner.manifest, paths.WEIGHTS))
-            with CacheSamples(owner).head() as head:
-                assert head is not None
-                if self.column == "last_hidden_prenorm":
-                    states = head.normalize(states)
-                tokens = np.arange(head.info.num_logits)
-                for start in range(0, states.shape[1], _ROWS_AT_ONCE):
-                    pairs = np.concatenate(states[:, start : start + _ROWS_AT_ONCE])
-                    first, second = np.split(np.exp(log_softmax(head.logits(pairs, tokens))), 2)
-                    distances.append(np.abs(first - second).sum(-1, dtype=np.float64) / 2)
-                    agreed += int((first.argmax(-1) == second.argmax(-1)).sum())
+        with owner.explaining(), CacheSamples(owner).head() as head:
+            assert head is not None
+            if self.column == "last_hidden_prenorm":
+                states = head.normalize(states)
+            tokens = np.arange(head.info.num_logits)
+            for start in range(0, states.shape[1], _ROWS_AT_ONCE):
+                pairs = np.concatenate(states[:, start : start + _ROWS_AT_ONCE])
+                first, second = np.split(np.exp(log_softmax(head.logits(pairs, tokens))), 2)
+                distances.append(np.abs(first - second).sum(-1, dtype=np.float64) / 2)
+                agreed += int((first.argmax(-1) == second.argmax(-1)).sum())
         tvd = np.concatenate(distances)
         rows = len(tvd) + self._equal_rows
         return PredictionDifference(rows, float(tvd.sum()) / rows, float(tvd.max()), agreed / rows)

@@ -47,7 +47,7 @@ def judge_meaning(samples: Samples) -> Findings:
         return findings
     _judge_supervision(findings)
     has_topk = "topk_ids" in samples.columns
-    with samples.head() as head:
+    with samples.head(verified=True) as head:
         if head is None or not samples.has_final_state:
             lacks = "head" if head is None else "final state"
             findings.unjudged("final state", f"the cache has no {lacks}")

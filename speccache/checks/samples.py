@@ -57,7 +57,10 @@ class Samples(ABC):
     def tokenizer_json(self) -> str | None: ...
 
     @abstractmethod
-    def head(self) -> contextlib.AbstractContextManager[HeadArrays | None]: ...
+    def head(
+        self, *, verified: bool = False
+    ) -> contextlib.AbstractContextManager[HeadArrays | None]:
+        """`verified` says that its file has just passed its checksum, which reads all of it."""
 
     def __len__(self) -> int:
         return len(self.lengths)

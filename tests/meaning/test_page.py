@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import speccache
+from speccache.format import paths
 from tests.meaning.helpers import rewrite, without, write
 from tests.support import caches
 from tests.support.commands import run, run_json
@@ -117,3 +118,12 @@ def test_no_other_file_is_written_over(oracle, tmp_path):
     for place in (tmp_path, tmp_path / "absent/page.html"):
         assert "a folder that exists" in run("inspect", oracle, "--html", place, code=2).stderr
     assert caches.files_of(oracle) == before
+
+
+def test_no_figure_comes_from_a_damaged_head(tmp_path):
+    cache = tmp_path / "cache"
+    caches.write_cache(cache, caches.make_prompts([9, 7]), head=caches.make_head())
+    weights = cache / paths.WEIGHTS
+    caches.flip_bit(weights, weights.stat().st_size - 2)
+    error = run_json("inspect", cache, "--html", tmp_path / "page.html", code=1)["error"]
+    assert "fails its checksum" in error and "speccache repair" in error

@@ -59,7 +59,7 @@ def judge_by_teacher(findings: Findings, runs: TeacherRuns, reporter: Reporter) 
     if not any(gaps):
         findings.unjudged(_CHECK, "these samples hold nothing that the teacher computes")
         return
-    with samples.head() as cached:
+    with samples.head(verified=True) as cached:
         if cached is not None and first.head is not None:
             for found, pairing in zip(gaps, pairings, strict=True):
                 found |= pairing.head_gaps(cached)
