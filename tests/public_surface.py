@@ -62,7 +62,6 @@ INTERNAL = {
     "RejectLimit": "noun rate seen",
     "StoredTarget": "build_options build_skeleton config count_experts model_class rope_switch "
     "skeleton unrunnable",
-    "Terminal": "as_json",
     "Writer": "job_has_work plan",
 }
 
