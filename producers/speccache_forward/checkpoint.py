@@ -205,6 +205,8 @@ def open_checkpoint(name: str, revision: str | None) -> Checkpoint:
         return _Folder(name, folder)
     if folder.exists():
         raise UsageError(f"--model {name} is a file. Give the checkpoint's folder.")
+    if page := re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+(/[\w.-]+)?)", name):
+        raise UsageError(f"--model takes a hub name, not its page. Give {page[1]}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         siblings = [path.name for path in folder.parent.iterdir()] if folder.parent.is_dir() else []
         near = difflib.get_close_matches(folder.name, siblings, 1)
@@ -217,9 +219,10 @@ def open_checkpoint(name: str, revision: str | None) -> Checkpoint:
     except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
         if isinstance(error, UsageError):
             raise
+        cause = " ".join(str(error).split()).partition(". ")[0]
         raise UsageError(
             f"--model {name} is no folder here, and the hub did not give it "
-            f"({' '.join(str(error).split())[:200]}). Check the name and --revision. "
+            f"({cause[:200]}). Check the name and --revision. "
             "For a gated or private model run `hf auth login`; without a network, give a folder."
         ) from None
 

@@ -60,6 +60,14 @@ class ForwardProducer(Producer):
                 f"({error}). Its FP8 kernels come from the hub, so run once with a network. Or "
                 "give the model's bf16 checkpoint, and a new --out."
             ) from None
+        except RuntimeError as error:
+            # In float16 it keeps some modules in float32, and not all families mind that.
+            if self._target.dtype != torch.float16 or "same dtype" not in str(error):
+                raise
+            raise CaptureError(
+                f"transformers cannot run --model {self._target.checkpoint.name} in float16 "
+                f"({error}). Give --dtype bfloat16, and a new --out."
+            ) from None
 
     def _load(self) -> None:
         target = self._target

@@ -234,8 +234,9 @@ def parse_options(kind: type[Options], settings: CaptureSettings) -> Options:
         return kind.model_validate(settings.engine_options)
     except ValidationError as error:
         fault = error.errors()[0]
+        cause = " is unknown" if fault["type"] == "extra_forbidden" else f": {fault['msg']}"
         raise UsageError(
-            f"--engine-option {fault['loc'][0]}: {fault['msg']}. "
+            f"--engine-option {fault['loc'][0]}{cause}. "
             f"This engine takes: {', '.join(kind.model_fields)}."
         ) from None
 

@@ -1,6 +1,6 @@
 """From logits to top-k rows."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -24,6 +24,7 @@ class Policy:
     """What serving samples from: temperature, top-k, renormalise, top-p, renormalise."""
 
     top_k: int | None
+    _: KW_ONLY
     temperature: float = 1.0
     top_p: float = 1.0
 

@@ -166,6 +166,8 @@ def test_a_change_is_refused_by_name_before_the_model_loads(
         (["--max-bytes", "lots"], "like 500GB"),
         (["--model", "./no/such/folder"], "no such folder"),
         (["--data", "./absent.jsonl"], "absent.jsonl"),
+        (["--model", "https://huggingface.co/Qwen/Qwen3-4B/tree/main"], "Give Qwen/Qwen3-4B."),
+        (["--engine-option", "pak=false"], "pak is unknown"),
         (["--device", "tpu"], "cpu, cuda or cuda:N"),
         (["--device", "cuda:99"], "GPU"),
         (["--engine", "abacus"], "Choose among: sglang, transformers"),

@@ -123,6 +123,11 @@ def test_a_kernel_that_cannot_be_had_is_named(flags, monkeypatch):
     assert "(no finegrained-fp8). Its FP8 kernels" in run(*flags, code=2).stderr
 
 
+def test_a_family_that_cannot_run_in_float16_is_named(tmp_path, flags):
+    model = save_model(tmp_path / "mixed", "deepseek_v4")
+    assert "--dtype bfloat16" in run(*flags, "--model", model, "--dtype", "fp16", code=2).stderr
+
+
 def test_streaming_refuses_other_quantisations(folder, flags):
     edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
     assert "cannot load gptq" in run(*flags, "--stream-layers", "--dry-run", code=2).stderr

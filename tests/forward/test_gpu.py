@@ -32,7 +32,7 @@ def assert_close_to_the_cpus(cache, tolerance, **job):
             assert row_errors(sample[name], truth[name]).median() < tolerance, name
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2", "qwen3_moe", "deepseek_v4"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt2", "qwen3_moe", "glm_moe_dsa"])
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("fp32", 1e-3), ("bf16", BF16_ERROR), ("fp16", BF16_ERROR)]
 )
