@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4
+PARALLEL := --numprocesses auto --maxprocesses 4
+PYTEST := $(BIN)/pytest $(PARALLEL)
+QUICK := "not (slow or s3 or sglang or peers)"
 DEMO := build/demo
 BENCH_DATA = $(if $(DATA),--data $(DATA)) $(if $(LIMIT),--limit $(LIMIT))
 WEED ?= build/seaweedfs/bin/weed
 SGLANG ?= build/sglang
 PEERS ?= build/peers
+OLDEST ?= build/oldest
 FUZZ_SECONDS ?= 60
+CPU_TESTS := test test-slow test-s3 test-sglang test-peers test-oldest
 
-.PHONY: demo test test-slow test-s3 test-sglang test-peers fuzz bench bench-sglang lint format
+.PHONY: demo $(CPU_TESTS) test-gpu fuzz bench bench-sglang lint format
 
 demo: $(INSTALLED)
 	rm -rf $(DEMO)
@@ -20,8 +24,23 @@ demo: $(INSTALLED)
 	$(BIN)/speccache inspect $(DEMO) --sample 0
 	$(BIN)/python examples/read_batches.py $(DEMO)
 
+# These compare bits with forwards on the CPU, so they must not find a GPU.
+$(CPU_TESTS): export CUDA_VISIBLE_DEVICES =
+
 test: $(INSTALLED)
-	$(PYTEST) -m "not (slow or s3 or sglang or peers)"
+	$(PYTEST) -m $(QUICK)
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m cuda
+
+# The lowest version of each dependency that pyproject.toml admits, and the newest test tools.
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install uv
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct \
+		--editable ".[capture,hub-data,s3,sglang]"
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --editable ".[dev]"
+	$(OLDEST)/bin/pytest $(PARALLEL) -m $(QUICK)
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
