@@ -104,4 +104,7 @@ def _options(
 
 
 def main() -> None:
-    make_app(next(iter(sys.argv[1:]), None))(prog_name="speccache")
+    try:
+        make_app(next(iter(sys.argv[1:]), None))(prog_name="speccache")
+    except KeyboardInterrupt:
+        sys.exit(130)

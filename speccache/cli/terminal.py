@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 from rich.console import Console
@@ -39,6 +39,28 @@ class _Console(Console):
         raise BrokenPipeError
 
 
+class _Optional:
+    """A stream that may be lost: a closed or full log stops no work, and changes no exit code."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        try:
+            print(text, end="", file=self._stream, flush=True)
+        except OSError:
+            _discard(self._stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python would otherwise fail again as it exits, on what the stream still holds."""
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 class Terminal(Reporter):
     """Set `quiet` on ranks other than the first, which speak only of their own trouble."""
 
@@ -51,7 +73,7 @@ class Terminal(Reporter):
                 stream.reconfigure(errors="backslashreplace")
         self._stdout = sys.stdout
         self._out = _Console(file=sys.stdout, soft_wrap=True)
-        self._err = Console(file=sys.stderr, soft_wrap=True)
+        self._err = Console(file=cast(TextIO, _Optional(sys.stderr)), soft_wrap=True)
         self._progress = ProgressDisplay(self._err)
 
     def note(self, message: str | Text) -> None:
@@ -90,7 +112,7 @@ class Terminal(Reporter):
         except KeyboardInterrupt:
             raise self._fail(interrupted, 130) from None
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stdout.fileno())
+            _discard(self._stdout)
             raise typer.Exit(141) from None
         except OSError as error:
             remedy = _REMEDIES.get(error.errno, "Mend that")
@@ -103,11 +125,8 @@ class Terminal(Reporter):
     def _fail(self, message: str, exit_code: int) -> typer.Exit:
         self._err.print(Text.assemble(("Error: ", "bold red"), printable(message)))
         if self.as_json and not self.quiet:
-            print(
-                json.dumps({"error": message, "exit_code": exit_code}),
-                file=self._stdout,
-                flush=True,
-            )
+            report = {"error": message, "exit_code": exit_code}
+            _Optional(self._stdout).write(json.dumps(report) + "\n")
         return typer.Exit(exit_code)
 
 

@@ -1,6 +1,9 @@
 """validate, inspect and diff as people run them."""
 
 import io
+import shlex
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -198,3 +201,14 @@ def test_a_closed_pipe_is_not_an_invalid_cache(cache):
         process.stdout.close()
         process.stdout = None
         assert "Traceback" not in finish(process, code=141)[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [("validate a --json >/dev/full", 2), ("convert a b 2>/dev/full", 0)],
+)
+def test_a_full_log_stops_no_work_and_is_not_an_invalid_cache(cache, command, code):
+    line = f"{shlex.quote(sys.executable)} -m speccache {command}"
+    result = subprocess.run(line, shell=True, cwd=cache.parent, capture_output=True, text=True)
+    assert result.returncode == code and "Traceback" not in result.stderr
+    assert (cache.parent / "b/manifest.json").exists() == (code == 0)
