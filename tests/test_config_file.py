@@ -87,6 +87,7 @@ def test_an_empty_file_sets_nothing(load, text):
         ("out: a\nlimit: many", "line 2: limit"),
         ("out: a\nlimit:\u00a05\nseed: 1", "line 2: not valid YAML: a no-break space"),
         ("template_date: 1/2/2026", "write it like"),
+        ("template_options:\n  enable_thinking:\nout: a", "line 2: 'enable_thinking' has no value"),
         ("limit: true", "line 1: limit"),
         ("out: a\n  limit", "runs over several lines"),
         ("out: \u201ccache\u201d", "typographic quotes"),

@@ -36,7 +36,7 @@ def load_config(path: str | Path, kind: type[Settings] = CaptureSettings) -> dic
     """Return the file's settings under the names of `kind`, checked and typed.
 
     A value is read as its flag would read it, not by YAML's guess: `seed: 010` is ten and
-    `revision: 1e10` is text. A key with no value is left out.
+    `revision: 1e10` is text. A setting with no value is left out.
     """
     # PyYAML takes a tab at the end of a line, or before a comment, for a syntax error.
     lines = read_text(path, what="config file").split("\n")
@@ -129,10 +129,13 @@ class _Reader:
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, guess_types=guess_types) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            return {
-                name: self._value(item, guess_types=guess_types)
-                for name, (_, item) in self._entries(node).items()
-            }
+            members = {}
+            for name, (key, item) in self._entries(node).items():
+                # One template takes a null for false, and another for its default.
+                if item.start_mark.index == item.end_mark.index:
+                    raise self.fault(key, f"{name!r} has no value. Give one, or remove the key.")
+                members[name] = self._value(item, guess_types=guess_types)
+            return members
         assert isinstance(node, yaml.ScalarNode)
         text: str = node.value
         if not guess_types and not text.strip("\n").replace("\xa0", " ").isprintable():
