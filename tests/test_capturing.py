@@ -27,6 +27,20 @@ def test_a_real_run_reports_the_warnings_of_its_dry_run(config, tmp_path):
     assert dry["path"] == real["path"] == str(tmp_path)
 
 
+def test_a_dry_run_on_a_half_done_cache_shows_the_samples_that_are_left(config, tmp_path):
+    class Stopping(speccache.Reporter):
+        def progress(self, stage, done, total, unit):
+            if stage == "capture" and done:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        speccache.capture(config=config, out=tmp_path, reporter=Stopping())
+    report = run_json("capture", "--config", config, "--out", tmp_path, "--dry-run")
+    done = report["shards_done"]
+    assert done < 3
+    assert [sample["id"] for sample in report["examples"]] == ["row0", "row1", "row2"][done:]
+
+
 def test_keywords_win_over_the_config_file(config, tmp_path):
     speccache.capture(
         config=config, out=tmp_path, limit=2, template_options={"b": 2}, dry_run=False

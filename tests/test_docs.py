@@ -17,7 +17,7 @@ from tests.support.models import conversations, save_model, save_rows
 COMMANDS = typer.main.get_command(make_app()).commands
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CONTRIBUTING.md"])
 def test_every_command_config_and_link_is_real(page, tmp_path):
     for block in code_blocks(page, "sh"):
         for line in block.replace("\\\n", " ").splitlines():
@@ -36,8 +36,21 @@ def test_every_command_config_and_link_is_real(page, tmp_path):
         (tmp_path / "run.yaml").write_text(block)
         speccache.CaptureSettings.parse(load_config(tmp_path / "run.yaml"))
     text = (REPOSITORY / page).read_text()
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert ((REPOSITORY / page).parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        file = (REPOSITORY / page).parent / link if link else REPOSITORY / page
+        assert file.exists(), link
+        assert not anchor or anchor in anchors_of(file), f"{link}#{anchor}"
+
+
+def anchors_of(file):
+    headings = re.findall(r"(?m)^#+ (.*)", file.read_text())
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_make_target_is_in_the_page_for_contributors():
+    (targets,) = re.findall(r"(?m)^\.PHONY: (.*)", (REPOSITORY / "Makefile").read_text())
+    named = re.findall(r"`make ([\w-]+)`", (REPOSITORY / "CONTRIBUTING.md").read_text())
+    assert set(named) == set(targets.split())
 
 
 def test_every_flag_and_every_page_is_in_the_manual():
@@ -49,11 +62,12 @@ def test_every_flag_and_every_page_is_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/reading.md", "docs/loader.md", "docs/producers.md"]
+    "page",
+    ["README.md", "docs/capture.md", "docs/reading.md", "docs/loader.md", "docs/producers.md"],
 )
 def test_the_python_runs(page, tmp_path, monkeypatch):
-    model = save_model(tmp_path / "model", num_hidden_layers=30)
-    data = save_rows(tmp_path / "rows.jsonl", conversations(4))
+    model = save_model(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=30)
+    data = save_rows(tmp_path / "chats.jsonl", conversations(4))
     monkeypatch.chdir(tmp_path)
     speccache.capture(model=model, data=data, out="cache")
     names = {}
