@@ -29,7 +29,6 @@ class Meta(BaseModel):
     finish_reason: _Ending
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int = 0
     weight_version: Any = None
     #: For each new token, entries of a log-probability (null unless finite), an id and a text.
     output_top_logprobs: list[list[tuple[float | None, NonNegativeInt, Any]]] = []
