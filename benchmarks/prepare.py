@@ -1,6 +1,6 @@
 """Time and memory of turning conversations into tokens and masks.
 
-    python benchmarks/prepare.py [--rows 200000] [--model NAME] [--chat-template FILE]
+    python benchmarks/prepare.py [--rows 200000] [--turns N ...] [--chat-template FILE]
 
 Times are CPU seconds of all processes together, which other load on the machine hardly moves.
 """
@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=200_000, help="0 skips the scale part")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--chat-template")
+    parser.add_argument("--turns", type=int, nargs="+", default=[10, 40, 160])
     parser.add_argument("--workers", type=int, default=4)
     options = parser.parse_args()
     settings = {"model": options.model, "chat_template": options.chat_template}
@@ -118,7 +119,7 @@ def main() -> None:
                 f"one apply_chat_template), {wall:.1f} s on the clock, peak {peak / 1e6:.0f} MB",
                 flush=True,
             )
-        for turns in (10, 40, 160):
+        for turns in options.turns:
             data = write_conversations(Path(folder, "long.jsonl"), LONG_CONVERSATIONS, [turns])
             cpu, _, _ = one_pass(data, {**settings, "workers": 1})
             once, text = (baseline(data, settings, tokenize=flag) for flag in (True, False))
