@@ -48,9 +48,9 @@ def anchors_of(file):
 
 
 def test_every_make_target_is_in_the_page_for_contributors():
-    (targets,) = re.findall(r"(?m)^\.PHONY: (.*)", (REPOSITORY / "Makefile").read_text())
+    targets = re.findall(r"(?m)^([a-z][\w-]*):", (REPOSITORY / "Makefile").read_text())
     named = re.findall(r"`make ([\w-]+)`", (REPOSITORY / "CONTRIBUTING.md").read_text())
-    assert set(named) == set(targets.split())
+    assert set(named) == set(targets)
 
 
 def test_every_flag_and_every_page_is_in_the_manual():

@@ -32,6 +32,10 @@ class _Command(TyperCommand):
 
     allow_extra_args = True
 
+    def get_short_help_str(self, limit: int = 0) -> str:
+        """The whole first line, which the list of commands wraps. click would cut it."""
+        return (self.help or "").partition("\n")[0]
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         as_json = "--json" in args
         try:
