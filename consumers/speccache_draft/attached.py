@@ -84,7 +84,7 @@ class AttachedDraft(DraftModel):
             draft = cls(config, embedding)
             weights = load_file(Path(folder, "model.safetensors"))
             draft.load_state_dict(weights | {_EMBEDDING: embedding})
-        except (ValidationError, SafetensorError, RuntimeError) as error:
+        except (ValidationError, SafetensorError, RuntimeError, FileNotFoundError) as error:
             raise UsageError(
                 f"{folder} does not hold a whole draft: {error}\nRun its `speccache train` again, "
                 "which writes it anew from the checkpoint."

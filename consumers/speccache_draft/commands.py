@@ -1,14 +1,12 @@
 """The commands train and evaluate. Torch is imported only once one of them runs."""
 
-import importlib.util
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from speccache import UsageError
-from speccache.plugin import JsonFlag, Rank, Settings, Terminal, load_config
+from speccache.plugin import JsonFlag, Rank, Settings, Terminal, load_config, require_extra
 from speccache_draft.settings import EvaluateSettings, TrainSettings, describe_default, flag
 
 Kind = TypeVar("Kind", bound=Settings)
@@ -57,13 +55,6 @@ def _settings(kind: type[Kind], config: str | None, flags: dict[str, Any]) -> Ki
     return kind.parse((load_config(config, kind) if config else {}) | given)
 
 
-def _require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise UsageError(
-            'This needs transformers. Install speccache\'s extra: pip install ".[capture]".'
-        )
-
-
 @_with_flags(TrainSettings)
 def train(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: Any) -> None:
     """Train a draft from a cache, or resume. The target is never loaded."""
@@ -72,7 +63,7 @@ def train(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: Any)
         terminal.quiet = not Rank.find().leads
         settings = _settings(TrainSettings, config, flags)
         if settings.algorithm == "external":
-            _require_transformers()
+            require_extra("capture", "--algorithm external")
         from speccache_draft import training
 
         report = training.train(settings, terminal)
@@ -91,7 +82,7 @@ def evaluate(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: A
     terminal = Terminal(as_json=as_json)
     with terminal.running():
         settings = _settings(EvaluateSettings, config, flags)
-        _require_transformers()
+        require_extra("capture", "evaluate")
         from speccache_draft import evaluation
 
         report = evaluation.evaluate(settings, terminal)

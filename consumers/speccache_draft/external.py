@@ -51,7 +51,13 @@ class External(DraftModel):
                 "--algorithm external needs --draft-model: a small model with the target's "
                 "tokenizer."
             )
-        SparseTVD(dataset)  # It refuses a cache without a policy, before anything is downloaded.
+        topk = dataset.manifest.field("topk_logprobs")
+        if topk is None or topk.attributes.get("kind") != "policy":
+            raise UsageError(
+                f"--algorithm external needs a top-k policy, and {settings.cache} has none. "
+                "Capture with --fields topk --topk-kind policy, or train dspark or eagle3."
+            )
+        SparseTVD(dataset)  # It checks the policy's settings, before anything is downloaded.
         draft = cls(settings.draft_model)
         if dataset.tokenizer_json is not None:
             check_tokenizer(dataset, draft.tokenizer)

@@ -71,10 +71,12 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
             "or give a new --out."
         ) from None
     saved, given = record.settings.model_dump(exclude=_FREE), settings.model_dump(exclude=_FREE)
+    # With another algorithm, most other settings differ too.
+    names = ["algorithm"] if saved["algorithm"] != given["algorithm"] else list(given)
     changes = [
-        f"{flag(name)} was {saved[name]} and is {value}"
-        for name, value in given.items()
-        if saved[name] != value
+        f"{flag(name)} was {_shown(saved[name])} and is {_shown(given[name])}"
+        for name in names
+        if saved[name] != given[name]
     ]
     if record.digest != dataset.manifest.digest:
         changes.append(f"the cache's digest was {record.digest} and is {dataset.manifest.digest}")
@@ -84,6 +86,12 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
             "a new --out."
         )
     return state
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return "not given" if value is None else str(value)
 
 
 def prepare(out: str) -> None:

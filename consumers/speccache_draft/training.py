@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -117,9 +118,12 @@ def _train(
 def _open(cache: str) -> Dataset:
     try:
         return Dataset(cache, source_format="speccache")
-    except NotACacheError as error:
+    except NotACacheError:
+        if not Path(cache).is_dir():
+            raise
         raise NotACacheError(
-            f"{error} Another tool's cache must first go through `speccache convert --model`."
+            f"{cache} is not a speccache cache. Give the --out of a capture. Another tool's cache "
+            "must first go through `speccache convert --model`."
         ) from None
 
 

@@ -50,6 +50,11 @@ def _was_trained_on(
     except SpeccacheError as error:
         reporter.warn(f"Prompts that training saw cannot be left out: {error}")
         return lambda prompt: False
+    if any("data" not in plan.identity for plan in record.plans):
+        reporter.warn(
+            "The draft's cache does not record its data, so prompts that training saw may not be "
+            "left out. Give --data that it does not hold."
+        )
     places: dict[str, list[int]] = {}
     for index, name in enumerate(cache.ids):
         # A row with several answers may have become samples row#1, row#2 and so on.

@@ -171,6 +171,8 @@ def test_what_a_cache_lacks_is_named_with_a_remedy_that_works(space, tmp_path):
 
     speccache.convert(space.cache, tmp_path / "aux", fields="aux")
     assert "lacks last_hidden" in error("aux")
+    refusal = space.train("external", tmp_path / "draft", cache=tmp_path / "aux", code=2)
+    assert "needs a top-k policy" in refusal["error"]
     speccache.convert(space.cache, tmp_path / "theirs", to="specforge", layers="0,1,2")
     assert "convert --model" in error("theirs")
     speccache.convert(tmp_path / "theirs", tmp_path / "headless")
@@ -178,7 +180,8 @@ def test_what_a_cache_lacks_is_named_with_a_remedy_that_works(space, tmp_path):
     assert not (tmp_path / "draft").exists()
     speccache.convert(tmp_path / "headless", tmp_path / "whole", model=space.target)
     space.train("eagle3", tmp_path / "draft", cache=tmp_path / "whole", max_steps=1)
-    assert space.evaluate(tmp_path / "draft", limit=1, max_new_tokens=2)["mismatches"] == 0
+    report = space.evaluate(tmp_path / "draft", limit=1, max_new_tokens=2)
+    assert report["mismatches"] == 0 and "may not be left out" in report["warnings"][-1]
 
 
 def test_a_tokenizer_with_several_templates_is_saved_whole(space, tmp_path):
@@ -196,6 +199,7 @@ def test_a_folder_of_anything_else_is_left_alone(space, tmp_path):
     assert "is not empty" in space.train("eagle3", space.small, code=2)["error"]
     space.train("eagle3", tmp_path, max_steps=1)
     assert "--seed was 0 and is 1" in space.train("eagle3", tmp_path, seed=1, code=2)["error"]
+    assert "was eagle3 and is dspark. Give" in space.train("dspark", tmp_path, code=2)["error"]
     checkpoint = tmp_path / "checkpoint.pt"
     checkpoint.write_bytes(checkpoint.read_bytes()[:1000])
     assert "cannot be read" in space.train("eagle3", tmp_path, code=2)["error"]
