@@ -18,11 +18,12 @@ from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS
 from speccache.format.target import TargetInfo
 from speccache.reading.head import Head
-from speccache.reading.identity import joint_identity, joint_origin
+from speccache.reading.identity import joint_identity
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
 from speccache.reading.sharing import Share
 from speccache.reporting import Reporter
+from speccache.writing.inheritance import inherit_origin
 
 _OF_THE_MODEL = ("config", "weights")
 
@@ -74,7 +75,7 @@ class WithModel(Reader):
         plan = manifest.plans[0].model_copy(
             update={
                 "identity": joint_identity(manifest) | stated,
-                "origin": {**recipe.origin, **joint_origin(manifest)},
+                "origin": {**recipe.origin, **inherit_origin(manifest.plans)},
             }
         )
         return manifest.model_copy(

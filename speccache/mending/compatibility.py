@@ -65,14 +65,15 @@ def require_compatible(
         ]
         if lines := [
             f"  {name}: {first.store.name} has {one}, {cache.store.name} has {other}"
-            for name, one, other in dict.fromkeys(fixed + free)
+            for name, one, other in dict.fromkeys(fixed or free)
         ]:
             if len(lines) > _MAX_SHOWN:
                 lines[_MAX_SHOWN:] = [f"  and {len(lines) - _MAX_SHOWN} more"]
             members = dict.fromkeys(name.partition(".")[0] for name, _, _ in free)
             remedy = (
                 "One cache has one set of fields, target and head. Capture the new data with the "
-                "other's settings, or cut both to what they share with `speccache convert`."
+                "other's settings, or cut both to the fields that they share with `speccache "
+                "convert`. A Loader also reads a list of caches as one, with no merge."
                 if fixed
                 else f"To mix them all the same, give {' '.join(f'--allow {m}' for m in members)}."
             )

@@ -105,11 +105,16 @@ class Outline:
             elif path == paths.HEAD:
                 folder.read_document(self.store, path, HeadDocument)
             if path in ATTACHMENTS:
-                parse = parse_config if path == paths.CONFIG else unpack_tokenizer
-                parse(self.store.read(path, MAX_DOCUMENT_BYTES))
+                self.read_attachment(path, path)
         except DamagedFileError as error:
             return error.cause
         return None
+
+    def read_attachment(self, attachment: str, path: str) -> bytes:
+        """Return the file at `path`, if it can be parsed as that attachment."""
+        data = self.store.read(path, MAX_DOCUMENT_BYTES)
+        (parse_config if attachment == paths.CONFIG else unpack_tokenizer)(data)
+        return data
 
 
 def read_outline(store: Store) -> Outline:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.errors import DamagedCacheError, DamagedFileError
@@ -15,7 +16,8 @@ from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.description import Reject, SampleRecord
 from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
-from speccache.format.limits import MAX_DOCUMENT_BYTES, MAX_TEXT_LENGTH
+from speccache.format.fields import Field
+from speccache.format.limits import MAX_TEXT_LENGTH
 from speccache.mending.outline import Outline, Slot, read_outline
 from speccache.mending.settings import was_captured
 from speccache.mending.survey import Survey
@@ -59,15 +61,16 @@ def salvage(
     lost_files = [p for p in outline.files if p.startswith("target/") and outline.file_fault(p)]
     if outline.manifest is not None and paths.HEAD in lost_files:
         lost_files.remove(paths.HEAD)
-    captured = any(map(was_captured, outline.plans.values()))
-    if outline.manifest is None and captured and paths.TOKENIZER not in outline.files:
-        reporter.warn(
-            f"{store.name} has no {paths.TOKENIZER}, which a capture writes last, so the new cache "
-            "has none either. Where the model and the data are at hand, resume the capture instead."
-        )
     survey = Survey(outline)
     recipe, codec = _recipe(outline, lost_files, reporter)
-    source = _SoundSamples(survey, _attachment(outline, paths.TOKENIZER, lost_files))
+    tokenizer = _attachment(outline, paths.TOKENIZER, lost_files)
+    if (
+        outline.manifest is None
+        and not tokenizer
+        and any(map(was_captured, outline.plans.values()))
+    ):
+        reporter.warn(f"{store.name} has no sound {paths.TOKENIZER}, so the new cache has none.")
+    source = _SoundSamples(survey, tokenizer)
     with (
         reworded("salvage", "--salvage", "a URL"),
         Writer(out, source, recipe, codec=codec, max_reject_rate=1, reporter=reporter) as writer,
@@ -120,9 +123,7 @@ class _SoundSamples(PromptSource):
             with self._store.open(path) as file:
                 for field in self._survey.outline.contents.fields:
                     if field.name not in ("input_ids", "loss_mask"):
-                        columns = [c for c in self._survey.columns.values() if c.field == field]
-                        sample = OpenSample(file, record).expect(columns, 0, record.length)
-                        rows = sample.read(columns)
+                        rows = self._read(OpenSample(file, record), field)
                         values[field.name] = to_tensor(field, rows if field.layers else rows[:, 0])
         except DamagedFileError as error:
             raise DamagedCacheError(
@@ -130,6 +131,13 @@ class _SoundSamples(PromptSource):
                 "with another --salvage folder."
             ) from None
         return values
+
+    def _read(self, sample: OpenSample, field: Field) -> NDArray[Any]:
+        length = sample.record.length
+        if columns := [column for column in self._survey.columns.values() if column.field == field]:
+            return sample.expect(columns, 0, length).read(columns)
+        # Its one layer is "final", which has no column.
+        return np.empty((length, 0, *field.shape), field.carrier)
 
     def _records_at(self, path: str) -> dict[int, SampleRecord | None]:
         return dict(enumerate(self._survey.records(self._survey.outline.slots[path]) or ()))
@@ -207,9 +215,13 @@ def _earlier_codecs(plan: PlanSummary) -> list[str]:
 
 
 def _attachment(outline: Outline, path: str, lost_files: list[str]) -> bytes | None:
-    if path in lost_files or path not in outline.files:
-        return None
-    return outline.store.read(path, MAX_DOCUMENT_BYTES)
+    if path in outline.files:
+        return None if path in lost_files else outline.read_attachment(path, path)
+    # An unfinished capture still has it beside its prompts.
+    for plan in outline.plans if outline.manifest is None else ():
+        with contextlib.suppress(DamagedFileError):
+            return outline.read_attachment(path, paths.prepared_attachment(plan, path))
+    return None
 
 
 def _copy_head(outline: Outline, target: Store) -> None:

@@ -47,8 +47,9 @@ def test_the_sound_samples_are_copied_and_the_others_listed(cache, tmp_path, los
     speccache.merge([tmp_path / "new", toy.capture(tmp_path, "more", rows=1)], tmp_path / "both")
 
 
-def test_the_index_finds_the_samples_of_a_shard_whose_description_is_damaged(tmp_path):
-    fields = caches.hidden(layers=(0, "final", 2)) + caches.topk()
+@pytest.mark.parametrize("layers", [(0, "final", 2), ("final",)])
+def test_the_index_finds_the_samples_of_a_shard_whose_description_is_damaged(layers, tmp_path):
+    fields = caches.hidden(layers=layers) + caches.topk()
     write_cache(tmp_path / "old", make_prompts([3, 300, 5]), fields)
     truth, shard = samples_of(tmp_path / "old"), tmp_path / "old" / SHARDS[0]
     flip_bit(shard, shard.read_bytes().index(b'"id":"s0"'))
@@ -77,8 +78,20 @@ def test_nothing_to_salvage_or_a_wrong_folder_is_refused(cache, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
-def test_an_unfinished_capture_is_said_to_lack_its_tokenizer(cache, tmp_path):
-    assert "tokenizer" not in run("repair", cache, "--salvage", tmp_path / "whole").stderr
-    for name in ("manifest.json", "index.arrow", "target/tokenizer.json.gz", SHARDS[-1]):
-        (cache / name).unlink()
-    assert "has none either" in run("repair", cache, "--salvage", tmp_path / "part").stderr
+def test_an_unfinished_capture_keeps_its_tokenizer_and_config(cache, tmp_path, monkeypatch):
+    make_values, part = caches.make_values, tmp_path / "part"
+
+    def crash(fields, prompt):
+        if prompt.id == "s4":
+            raise caches.Crash
+        return make_values(fields, prompt)
+
+    monkeypatch.setattr(caches, "make_values", crash)
+    with pytest.raises(caches.Crash):
+        toy.capture(tmp_path, out=part)
+    assert "tokenizer" not in run("repair", part, "--salvage", tmp_path / "new").stderr
+    assert_holds(tmp_path / "new", samples_of(cache), ["s0", "s1", "s2", "s3"])
+    assert files_of(tmp_path / "new/target") == files_of(cache / "target")
+    flip_bit(next(part.glob("prepared/*.gz")), 20)
+    assert "has none" in run("repair", part, "--salvage", tmp_path / "bare").stderr
+    assert "as --salvage" in run("repair", part, "--salvage", tmp_path / "model", code=1).stderr
