@@ -9,6 +9,9 @@ if TYPE_CHECKING:
 
 
 def make_producer(settings: "CaptureSettings") -> "Producer":
+    from speccache.plugin import require_extra
+
+    require_extra("sglang", "--engine sglang")
     from speccache_sglang.producer import SGLangProducer
 
     return SGLangProducer(settings)

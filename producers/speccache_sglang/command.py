@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from speccache.plugin import JsonFlag, Terminal
+from speccache.plugin import JsonFlag, Terminal, require_extra
 
 
 def _flag(metavar: str, text: str, *names: str, **limits: Any) -> Any:
@@ -45,6 +45,7 @@ def benchmark(
     """
     terminal = Terminal(as_json=as_json)
     with terminal.running():
+        require_extra("sglang", "benchmark")
         from speccache_sglang.measuring import compare_servers
 
         settings = {

@@ -11,12 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx
+
 from speccache import CaptureError, UsageError
-from speccache.plugin import require_extra
-
-require_extra("sglang", "Talking to SGLang")
-
-import httpx  # noqa: E402
 
 KEY_VARIABLE = "SGLANG_API_KEY"
 _CONNECT_SECONDS = 10
