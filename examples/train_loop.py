@@ -48,4 +48,6 @@ def main(cache: str, checkpoint: Path, steps: int = 20) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
     main(sys.argv[1], Path(sys.argv[2]), *map(int, sys.argv[3:]))

@@ -51,4 +51,6 @@ def main(cache: str, out: str, checkpoint: str | None = None) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
     main(*sys.argv[1:])
