@@ -26,6 +26,7 @@ KILLED = [
     case | {"second": "keep", "launch": "killed"}
     for case in cover_values(CASES, ["first", "contents", "codec"])
 ]
+MERGED_AND_REPAIRED = FEW[0] | {"first": "merge", "second": "repair", "codec": "compact"}
 
 
 def named(case):
@@ -59,6 +60,6 @@ def test_killed_and_resumed_on_two_ranks(case, models, tmp_path):
 
 
 @pytest.mark.s3
-@pytest.mark.parametrize("case", [*FEW, *KILLED], ids=named)
+@pytest.mark.parametrize("case", [*FEW, *KILLED, MERGED_AND_REPAIRED], ids=named)
 def test_on_s3(case, models, tmp_path, url):  # noqa: F811
     run_and_use(Chain(case, models, tmp_path, url), [uses.load, uses.compute_logits])
