@@ -6,6 +6,7 @@ import torch
 import speccache
 from tests.meaning.helpers import NO_TOPK, causes, rewrite, shift, without
 from tests.support.commands import run, run_json
+from tests.support.models import TOKENIZER_SIZE, save_model
 
 
 def export(cache, folder, to):
@@ -28,7 +29,13 @@ def export(cache, folder, to):
         ("distillkit", ["--pad-id", 0]),
     ],
 )
-def test_a_peers_sound_cache_passes_and_has_a_page(cache, model, tmp_path, to, flags):
+def test_a_peers_sound_cache_passes_and_has_a_page(cache, model, rows, tmp_path, to, flags):
+    if to == "distillkit":
+        # Its files name no tokenizer, so its rows are held against all logits. A random model,
+        # unlike a trained one, gives those that pad the vocabulary their share of the mass.
+        model = save_model(tmp_path / "model", vocab_size=TOKENIZER_SIZE)
+        cache = tmp_path / "cache"
+        speccache.capture(model=model, data=rows, out=cache, fields="topk", topk_rows="all")
     folder = export(cache, tmp_path / "peer", to)
     report = run_json("validate", folder, "--teacher", model, *flags)
     assert [report["judgements"][-1][key] for key in ("check", "verdict")] == ["teacher", "passed"]
