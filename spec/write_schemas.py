@@ -7,8 +7,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from speccache.format.description import Reject, SampleRecord, ShardHeader
-from speccache.format.documents import Document, HeadDocument, Manifest, Plan
-from speccache.format.merged import Merge
+from speccache.format.documents import Document, HeadDocument, Manifest, Merge, Plan
 from speccache.format.model import Model
 
 MODELS: dict[str, type[Model]] = {

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from speccache.errors import DamagedFileError
 from speccache.format import paths
-from speccache.format.documents import AnyDocument, HeadDocument, Manifest, Plan, unseal
-from speccache.format.merged import MERGE, Merge, merged_plan
+from speccache.format.documents import AnyDocument, HeadDocument, Manifest, Merge, Plan, unseal
 from speccache.reading.attachments import parse_config, unpack_tokenizer
 from speccache.reading.folder import listed_entry, read_listed
 from speccache.storage import Store
@@ -23,10 +22,10 @@ def require_agreement(store: Store, manifest: Manifest, numbers: Sequence[int]) 
 
     ids = tuple(plan.id for plan in manifest.plans)
     if is_merged := len(ids) > 1:
-        require(read(MERGE, Merge).plans == ids, MERGE)
+        require(read(paths.MERGE, Merge).plans == ids, paths.MERGE)
     plans = []
     for summary in manifest.plans:
-        path = merged_plan(summary.id) if is_merged else paths.PLAN
+        path = paths.merged_plan(summary.id) if is_merged else paths.PLAN
         plans.append(plan := read(path, Plan))
         require(
             (plan.id, plan.identity, plan.has_head)

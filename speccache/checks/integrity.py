@@ -18,7 +18,6 @@ from speccache.format import paths
 from speccache.format.documents import HeadDocument, Manifest, Plan, ShardEntry, Totals
 from speccache.format.fields import columns_of
 from speccache.format.hashing import Digest
-from speccache.format.merged import MERGE
 from speccache.reading import folder
 from speccache.reading.description import ShardDescription, read_description, read_record
 from speccache.reading.index import Index, index_rows
@@ -101,7 +100,7 @@ class IntegrityCheck:
 
     def _check_by_plan(self) -> None:
         store, plan = self._store, None
-        is_merged = store.exists(MERGE)
+        is_merged = store.exists(paths.MERGE)
         if not is_merged and (self._result.complete or store.exists(paths.PLAN)):
             with self._noting(paths.PLAN):
                 plan = folder.read_plan(store)

@@ -82,6 +82,12 @@ class Plan(PlanSummary, Document):
     shards: tuple[PlannedShard, ...]
 
 
+class Merge(Document):
+    """merge.json: written first, as a plan is."""
+
+    plans: tuple[Hash128, ...] = Field(min_length=2, description="Their shards follow in order.")
+
+
 class HeadDocument(Document):
     """target/head.json: vouches for the weights file until the manifest does."""
 

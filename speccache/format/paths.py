@@ -4,12 +4,19 @@ import re
 
 MANIFEST = "manifest.json"
 PLAN = "plan.json"
+MERGE = "merge.json"
 INDEX = "index.arrow"
 REJECTS = "rejects.jsonl"
 SHARDS = "shards"
 PREPARED = "prepared"
 RUNS = "runs"
 STAGING = "runs/staging"
+#: A repair's work in progress. It goes when the cache is sound again.
+REPAIR = "runs/repair"
+#: The manifest, while a repair has withdrawn it.
+WITHDRAWN = "runs/repair/manifest.json"
+#: What a repair has replaced. Only the user deletes it.
+SET_ASIDE = "runs/damaged"
 HEAD = "target/head.json"
 WEIGHTS = "target/weights.safetensors"
 CONFIG = "target/config.json"
@@ -23,6 +30,10 @@ STAGED_NAME = re.compile(r"speccache-(?P<host>[0-9a-f]{16})-(?P<pid>[0-9]+)-[0-9
 
 def shard(number: int) -> str:
     return f"{SHARDS}/{number:06d}.arrow"
+
+
+def merged_plan(plan_id: str) -> str:
+    return f"plans/{plan_id}.json"
 
 
 def prepared(prompts_hash: str) -> str:

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable
 
 from speccache.errors import DamagedFileError
+from speccache.format import paths
 from speccache.format.documents import seal
-from speccache.format.merged import WITHDRAWN
 from speccache.mending.outline import Outline
 from speccache.mending.survey import Survey, describe
 from speccache.storage import Store
@@ -26,7 +26,7 @@ def borrow_manifest(store: Store, backups: Iterable[Outline]) -> None:
         # Another run of the same plan may have other values, and is no copy.
         matches = _matching_shards(borrowed)
         if all(matches) and (matches or own is not None):
-            store.overwrite(WITHDRAWN, seal(manifest))
+            store.overwrite(paths.WITHDRAWN, seal(manifest))
             return
 
 

@@ -6,8 +6,8 @@ import secrets
 from typing import Any
 
 from speccache.errors import DamagedFileError
+from speccache.format import paths
 from speccache.format.limits import MAX_DOCUMENT_BYTES
-from speccache.format.merged import REPAIR
 from speccache.storage import Store
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog
@@ -57,10 +57,10 @@ class Meeting:
         return message["news"]
 
     def _write(self, rank: int, note: dict[str, Any]) -> None:
-        self._store.overwrite(f"{REPAIR}/rank{rank}.json", json.dumps(note).encode())
+        self._store.overwrite(f"{paths.REPAIR}/rank{rank}.json", json.dumps(note).encode())
 
     def _read(self, rank: int) -> dict[str, Any]:
         with contextlib.suppress(DamagedFileError, ValueError, TypeError, RecursionError):
-            text = self._store.read(f"{REPAIR}/rank{rank}.json", MAX_DOCUMENT_BYTES)
+            text = self._store.read(f"{paths.REPAIR}/rank{rank}.json", MAX_DOCUMENT_BYTES)
             return dict(json.loads(text))
         return {}

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from speccache.errors import DamagedFileError
 from speccache.format import paths
-from speccache.format.documents import HeadDocument, Manifest, Plan, seal
-from speccache.format.merged import MERGE, REPAIR, SET_ASIDE, WITHDRAWN, Merge
+from speccache.format.documents import HeadDocument, Manifest, Merge, Plan, seal
 from speccache.format.model import FileEntry
 from speccache.mending.outline import DERIVED, Outline, Slot
 from speccache.mending.survey import Survey, describe
@@ -19,7 +18,7 @@ from speccache.storage import Store
 from speccache.writing import finish
 
 #: The original digest of a cache that has lost its manifest.
-_DIGEST = f"{REPAIR}/digest"
+_DIGEST = f"{paths.REPAIR}/digest"
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Attic:
     def __init__(self, store: Store) -> None:
         self._store = store
         now = datetime.datetime.now(datetime.UTC)
-        self.folder = f"{SET_ASIDE}/{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}"
+        self.folder = f"{paths.SET_ASIDE}/{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(4)}"
         self.kept: list[str] = []
 
     def keep(self, path: str) -> None:
@@ -76,10 +75,10 @@ class Mender:
         if manifest.head and (weights := manifest.file(paths.WEIGHTS)):
             documents[paths.HEAD] = seal(HeadDocument(head=manifest.head, weights=weights))
         if len(manifest.plans) > 1:
-            documents[MERGE] = seal(Merge(plans=tuple(self._outline.plans)))
+            documents[paths.MERGE] = seal(Merge(plans=tuple(self._outline.plans)))
         for path in documents.keys() & self.wanted:
-            self._store.overwrite(f"{REPAIR}/{path}", documents[path])
-            self.accept(path, Replacement(self._store, f"{REPAIR}/{path}", "rebuilt"))
+            self._store.overwrite(f"{paths.REPAIR}/{path}", documents[path])
+            self.accept(path, Replacement(self._store, f"{paths.REPAIR}/{path}", "rebuilt"))
 
     def take_from(self, backup: Outline, *, any_values: bool) -> None:
         """Use what is sound in a backup, or in a cache that was merged into this one or from it."""
@@ -177,15 +176,15 @@ class Mender:
     def withdraw_manifest(self) -> None:
         """Make the cache incomplete. The next repair still finds what it was."""
         if self._outline.published:
-            self._attic.keep(WITHDRAWN)
-            self._store.move(paths.MANIFEST, WITHDRAWN)
+            self._attic.keep(paths.WITHDRAWN)
+            self._store.move(paths.MANIFEST, paths.WITHDRAWN)
         else:
             self._attic.keep(paths.MANIFEST)
 
     def _install(self, path: str, offer: Replacement) -> None:
         self._attic.keep(path)
         # A hard link to a backup would end its use as one.
-        is_ours = offer.store.address.startswith(f"{self._store.address}/{REPAIR}/")
+        is_ours = offer.store.address.startswith(f"{self._store.address}/{paths.REPAIR}/")
         self._store.take(offer.store, offer.path, path, link=is_ours)
         self.mended[path] = offer.how
 

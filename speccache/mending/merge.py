@@ -14,8 +14,7 @@ from speccache.errors import (
     UsageError,
 )
 from speccache.format import paths
-from speccache.format.documents import Manifest, ShardEntry, seal
-from speccache.format.merged import MERGE, Merge, merged_plan
+from speccache.format.documents import Manifest, Merge, ShardEntry, seal
 from speccache.format.model import FileEntry
 from speccache.mending.compatibility import count_duplicates, require_compatible
 from speccache.mending.outline import Outline
@@ -87,7 +86,7 @@ def merge(
         _require_free(store, document)
         _require_room(store, files + shards, copy)
         store.remove_abandoned()
-        if not store.publish(MERGE, document):
+        if not store.publish(paths.MERGE, document):
             _require_free(store, document)
         for source in sources:
             # They tell a later repair how each plan was captured.
@@ -104,7 +103,7 @@ def merge(
         with finish.derive(store, first.fields, _descriptions(store, shards)) as derived:
             finish.require_digest_of_withdrawn(store, derived.digest)
             listed = [finish.publish_or_match(store, f) for f in (derived.index, derived.rejects)]
-        listed += [finish.publish_bytes(store, MERGE, document), *_checked(store, files)]
+        listed += [finish.publish_bytes(store, paths.MERGE, document), *_checked(store, files)]
         manifest = derived.manifest(first, plans, first.head, listed)
         finish.publish_bytes(store, paths.MANIFEST, seal(manifest))
     return Merged(manifest, transfers, duplicates)
@@ -115,7 +114,7 @@ def _files(sources: Sequence[Cache]) -> Iterator[_Carried]:
     seen = set()
     for source in sources:
         outline = Outline.of(source.store, source.manifest)
-        plans = {outline.plan_path(plan): merged_plan(plan) for plan in outline.plans}
+        plans = {outline.plan_path(plan): paths.merged_plan(plan) for plan in outline.plans}
         for entry in source.manifest.files:
             path = plans.get(entry.path, entry.path)
             if path not in seen and (entry.path in plans or path.startswith("target/")):
@@ -130,9 +129,9 @@ def _files(sources: Sequence[Cache]) -> Iterator[_Carried]:
 def _require_free(store: Store, document: bytes) -> None:
     if file := store.file_in_the_way():
         raise PreflightError(f"{file} is a file. Give a folder as --out.")
-    if folder.holds_document(store, MERGE):
-        folder.read_document(store, MERGE, Merge)
-        if store.read(MERGE) == document:
+    if folder.holds_document(store, paths.MERGE):
+        folder.read_document(store, paths.MERGE, Merge)
+        if store.read(paths.MERGE) == document:
             return
         held = "a merge of other caches, or of these in another order"
     else:

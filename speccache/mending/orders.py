@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.documents import HeadDocument, PlanSummary, seal
-from speccache.format.merged import REPAIR
 from speccache.mending.mender import Attic, Mender, Replacement
 from speccache.mending.outline import ATTACHMENTS
 from speccache.mending.recapture import Order, open_workshop, prepare_from_shard
@@ -68,14 +67,14 @@ class Workshops:
         head = any(path in wanted for path in _HEAD_FILES)
         # What is there was passed over by `collect`: it has other values, or is damaged too.
         for there in {*wanted, *_HEAD_FILES * head, *ATTACHMENTS} - {paths.PLAN}:
-            self.attic.keep(f"{REPAIR}/{plan_id}/{there}")
+            self.attic.keep(f"{paths.REPAIR}/{plan_id}/{there}")
         slots = [outline.slots[path] for path in wanted.values() if path in outline.slots]
         has_prompts = False
         if plan := self.mender.plan(plan_id):
             workshop.overwrite(paths.PLAN, seal(plan))
             has_prompts = all(prepare_from_shard(self.survey, s, plan, workshop) for s in slots)
         else:
-            self.attic.keep(f"{REPAIR}/{plan_id}/{paths.PLAN}")
+            self.attic.keep(f"{paths.REPAIR}/{plan_id}/{paths.PLAN}")
         summary = outline.plans[plan_id]
         return Order(
             plan=PlanSummary(id=plan_id, identity=summary.identity, origin=summary.origin),

@@ -7,9 +7,8 @@ from typing import Self
 
 from speccache.errors import DamagedCacheError, DamagedFileError
 from speccache.format import paths
-from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, ShardEntry
+from speccache.format.documents import HeadDocument, Manifest, Merge, Plan, PlanSummary, ShardEntry
 from speccache.format.limits import MAX_DOCUMENT_BYTES
-from speccache.format.merged import MERGE, WITHDRAWN, Merge, merged_plan
 from speccache.format.model import FileEntry
 from speccache.format.target import HeadInfo
 from speccache.reading import folder
@@ -48,7 +47,7 @@ class Outline:
     @classmethod
     def read(cls, store: Store) -> Self:
         """Raise DamagedFileError if neither a manifest nor all plans can be read."""
-        for path in (paths.MANIFEST, WITHDRAWN):
+        for path in (paths.MANIFEST, paths.WITHDRAWN):
             with contextlib.suppress(DamagedFileError):
                 manifest = folder.read_manifest_at(store, path)
                 return cls.of(store, manifest, published=path == paths.MANIFEST)
@@ -69,12 +68,14 @@ class Outline:
     @classmethod
     def _by_plans(cls, store: Store) -> Self:
         documents = [paths.PLAN]
-        if is_merged := store.exists(MERGE):
-            documents = list(map(merged_plan, folder.read_document(store, MERGE, Merge).plans))
+        if is_merged := store.exists(paths.MERGE):
+            documents = list(
+                map(paths.merged_plan, folder.read_document(store, paths.MERGE, Merge).plans)
+            )
         plans = [folder.read_plan(store, path) for path in dict.fromkeys(documents)]
         places = [(plan.id, number) for plan in plans for number in range(len(plan.shards))]
         slots = [Slot(n, paths.shard(n), *place, None) for n, place in enumerate(places)]
-        files: dict[str, FileEntry | None] = dict.fromkeys(documents + [MERGE] * is_merged)
+        files: dict[str, FileEntry | None] = dict.fromkeys(documents + [paths.MERGE] * is_merged)
         files |= dict.fromkeys(filter(store.exists, ATTACHMENTS))
         if plans[0].has_head:
             files |= {paths.HEAD: None, paths.WEIGHTS: None}
@@ -88,7 +89,7 @@ class Outline:
         return self.contents if isinstance(self.contents, Manifest) else None
 
     def plan_path(self, plan_id: str) -> str:
-        return merged_plan(plan_id) if len(self.plans) > 1 else paths.PLAN
+        return paths.merged_plan(plan_id) if len(self.plans) > 1 else paths.PLAN
 
     def head_info(self) -> HeadInfo | None:
         if self.manifest is not None or paths.HEAD not in self.files:

@@ -14,10 +14,10 @@ from pydantic import BaseModel, JsonValue
 from speccache.capturing.run import Capture, produce
 from speccache.capturing.settings import CaptureSettings
 from speccache.errors import DamagedFileError, IdentityError
+from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.documents import Plan, PlanSummary
 from speccache.format.identity import TOKENS, require_same
-from speccache.format.merged import REPAIR
 from speccache.format.target import TokenizerInfo
 from speccache.mending.outline import Slot
 from speccache.mending.survey import Survey
@@ -50,7 +50,7 @@ class Order(BaseModel):
 
 def open_workshop(store: Store, plan_id: str) -> Store:
     """Return the folder in which a plan's files are captured again. It is a cache with gaps."""
-    path = f"{REPAIR}/{plan_id}"
+    path = f"{paths.REPAIR}/{plan_id}"
     store.exists(path)  # Refuses a link that leads out of the cache.
     return open_store(f"{store.address}/{path}")
 

@@ -17,7 +17,6 @@ from speccache.errors import (
 )
 from speccache.format import paths
 from speccache.format.documents import Plan, PlanSummary
-from speccache.format.merged import MERGE, REPAIR, WITHDRAWN
 from speccache.mending.borrowing import borrow_manifest
 from speccache.mending.meeting import Meeting
 from speccache.mending.mender import Attic, Mender
@@ -144,11 +143,11 @@ class _RepairJob:
                     self._finish_capture(survey.outline)
                 else:
                     self._mend(survey, backups, accept_new_digest, reopen)
-            if self._result.digest and store.exists(REPAIR):
+            if self._result.digest and store.exists(paths.REPAIR):
                 self._keep_history(survey.outline)
         self._meeting.tell({"result": dataclasses.asdict(self._result)})
         if self._result.digest:
-            store.remove_tree(REPAIR)
+            store.remove_tree(paths.REPAIR)
         return self._result
 
     def _outline_or_reopen(self) -> Outline:
@@ -156,7 +155,7 @@ class _RepairJob:
             return read_outline(self._store)
         except DamagedCacheError as error:
             # Only the command that made the cache knows it now, and these two would stop it.
-            if not self._store.exists(MERGE):
+            if not self._store.exists(paths.MERGE):
                 for path in (paths.PLAN, paths.MANIFEST):
                     self._attic.keep(path)
             raise IncompleteCacheError(str(error)) from None
@@ -216,7 +215,7 @@ class _RepairJob:
         assert isinstance(plan, Plan)
         for path in self._result.damage:
             self._attic.keep(path)
-        if not was_captured(plan) or store.exists(MERGE):
+        if not was_captured(plan) or store.exists(paths.MERGE):
             kept = " Its damaged files were set aside." if self._attic.kept else ""
             raise IncompleteCacheError(
                 f"{store.name} was never complete.{kept} {folder.HOW_TO_FINISH}"
@@ -276,18 +275,18 @@ class _RepairJob:
         """Take from runs/repair/ what it holds the only copy of."""
         store = self._store
         with contextlib.suppress(DamagedFileError):
-            if store.read(WITHDRAWN) != store.read(paths.MANIFEST):
-                self._attic.keep(WITHDRAWN)
+            if store.read(paths.WITHDRAWN) != store.read(paths.MANIFEST):
+                self._attic.keep(paths.WITHDRAWN)
         for plan in outline.plans:
             for name in read_runs(open_workshop(store, plan)):
-                store.move(f"{REPAIR}/{plan}/{paths.RUNS}/{name}", f"{paths.RUNS}/{name}")
+                store.move(f"{paths.REPAIR}/{plan}/{paths.RUNS}/{name}", f"{paths.RUNS}/{name}")
 
 
 def _never_complete(outline: Outline) -> bool:
     """Whether the manifest is yet to be written, as far as the files tell that from its loss."""
     store = outline.store
-    traces = [paths.MANIFEST, WITHDRAWN, f"{REPAIR}/digest"]
-    if any(map(store.exists, traces + [f"{REPAIR}/{plan}" for plan in outline.plans])):
+    traces = [paths.MANIFEST, paths.WITHDRAWN, f"{paths.REPAIR}/digest"]
+    if any(map(store.exists, traces + [f"{paths.REPAIR}/{plan}" for plan in outline.plans])):
         return False
     if any(map(paths.PREPARED_NAME.fullmatch, store.names(paths.PREPARED))):
         return True

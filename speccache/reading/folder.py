@@ -23,7 +23,6 @@ from speccache.format.documents import (
 )
 from speccache.format.hashing import checksum
 from speccache.format.limits import MAX_DOCUMENT_BYTES
-from speccache.format.merged import MERGE, WITHDRAWN
 from speccache.format.model import FileEntry
 from speccache.storage import File, Store
 
@@ -74,7 +73,7 @@ def read_manifest_at(store: Store, path: str) -> Manifest:
 
 def how_to_finish(store: Store) -> str:
     """Give the remedy for a cache that has no manifest."""
-    if store.exists(WITHDRAWN) or store.exists(paths.INDEX):
+    if store.exists(paths.WITHDRAWN) or store.exists(paths.INDEX):
         return (
             f"`speccache repair {shlex.quote(store.name)}` rebuilds a lost manifest, and resumes "
             "a repair that was interrupted."
@@ -145,7 +144,7 @@ def holds_document(store: Store, path: str) -> bool:
 
 def require_cache(store: Store) -> None:
     """Raise NotACacheError unless the folder holds a cache, complete or not."""
-    if any(holds_document(store, path) for path in (paths.MANIFEST, paths.PLAN, MERGE)):
+    if any(holds_document(store, path) for path in (paths.MANIFEST, paths.PLAN, paths.MERGE)):
         return
     kind = store.kind("")
     if kind is None:
@@ -161,7 +160,7 @@ def require_cache(store: Store) -> None:
 
 
 def describe_progress(store: Store) -> str:
-    if store.exists(MERGE):
+    if store.exists(paths.MERGE):
         return f"{len(published_shards(store)):,} shards are merged, and there is no manifest.json"
     if not store.exists(paths.PLAN):
         return "its capture has not finished preparing the data"

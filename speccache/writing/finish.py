@@ -28,7 +28,6 @@ from speccache.format.documents import (
 )
 from speccache.format.fields import Field
 from speccache.format.hashing import Digest
-from speccache.format.merged import WITHDRAWN
 from speccache.format.model import FileEntry
 from speccache.format.target import HeadInfo
 from speccache.reading import folder
@@ -199,8 +198,8 @@ def publish_manifest(
 
 def require_digest_of_withdrawn(store: Store, digest: str) -> None:
     """Whoever finishes a cache that a repair has reopened must end with its digest."""
-    if store.exists(WITHDRAWN):
-        original = folder.read_manifest_at(store, WITHDRAWN).digest
+    if store.exists(paths.WITHDRAWN):
+        original = folder.read_manifest_at(store, paths.WITHDRAWN).digest
         if digest != original:
             raise DamagedCacheError(
                 f"{store.name} had the digest {original}, and the values written since give "

@@ -10,7 +10,6 @@ from speccache.errors import DamagedCacheError, DamagedFileError, IdentityError,
 from speccache.format import paths
 from speccache.format.documents import HeadDocument, Manifest, Plan, seal
 from speccache.format.identity import require_same
-from speccache.format.merged import MERGE
 from speccache.reading import folder
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
@@ -169,7 +168,7 @@ class Job:
                 yield preparation.plan, preparation
 
     def _existing_plan(self) -> Plan | None:
-        if folder.holds_document(self.store, MERGE):
+        if folder.holds_document(self.store, paths.MERGE):
             raise PreflightError(
                 f"{self.store.name} is a merged cache, and was left as it is. Give a new --out "
                 "folder, and then join the two with `speccache merge`."

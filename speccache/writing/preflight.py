@@ -6,7 +6,6 @@ from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.documents import Plan
-from speccache.format.merged import REPAIR, SET_ASIDE
 from speccache.reading import folder
 from speccache.reading.description import read_description
 from speccache.reporting import format_bytes, name_some
@@ -130,7 +129,7 @@ def find_plan(store: Store) -> Plan | None:
 def _foreign_files(store: Store) -> list[str]:
     """Name what a capture without a plan, early or damaged, would not have left here."""
     patterns = {paths.PREPARED: paths.PREPARED_NAME, paths.RUNS: paths.RUN_NAME}
-    known = HARMLESS | {paths.STAGING, REPAIR, SET_ASIDE}
+    known = HARMLESS | {paths.STAGING, paths.REPAIR, paths.SET_ASIDE}
     if folder.holds_document(store, paths.HEAD) or _holds_our_shards(store):
         patterns[paths.SHARDS] = paths.SHARD_NAME
         known |= _OUR_FILES
