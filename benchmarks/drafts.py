@@ -37,7 +37,7 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GREEDY, SAMPLED = Policy(1, temperature=0), Policy(20, temperature=0.7)
 #: Prompts to train on, from the data's start, and to measure on, from its end.
-PROMPTS = {"states": 240, "states-held-out": 80, "policy": 128, "policy-held-out": 40}
+PROMPTS = {"states": 240, "states-held-out": 80, "policy": 128, "policy-held-out": 200}
 DECODED_PROMPTS, PROMPT_CHARACTERS, NEW_TOKENS, LONGEST_BLOCK = 8, 300, 64, 7
 CODECS, SEEDS = ("raw", "compact", "compact:2.3%"), (0, 1, 2)
 LEAST_LENGTH, SERVED_TOLERANCE = 1.3, 0.02
@@ -55,7 +55,11 @@ class Study:
             if len(row["messages"]) == 2 and len(row["messages"][0]["content"]) <= PROMPT_CHARACTERS
         ]
         rows = list({row["messages"][0]["content"]: row for row in rows}.values())
-        if len(rows) < (needed := self.scaled(PROMPTS["states"] + PROMPTS["states-held-out"])):
+        needed = max(
+            self.scaled(PROMPTS[name]) + self.scaled(PROMPTS[f"{name}-held-out"])
+            for name in ("states", "policy")
+        )
+        if len(rows) < needed:
             raise SystemExit(f"{data} has {len(rows)} short single-turn rows, and needs {needed}.")
         given = {"data": file_sha256(data), "scale": scale}
         if not given.items() <= self.once("study", lambda: given).items():
