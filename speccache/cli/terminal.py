@@ -61,6 +61,19 @@ def _discard(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
+@contextlib.contextmanager
+def _native_prints_to_stderr() -> Iterator[None]:
+    """gloo and NCCL print to the descriptor itself, past `sys.stdout`."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # Either may be closed.
+            os.fstat(2)
+            kept = os.dup(1)
+            undo.callback(os.close, kept)
+            undo.callback(os.dup2, kept, 1)
+            os.dup2(2, 1)
+        yield
+
+
 class Terminal(Reporter):
     """Set `quiet` on ranks other than the first, which speak only of their own trouble."""
 
@@ -75,6 +88,7 @@ class Terminal(Reporter):
         self._out = _Console(file=sys.stdout, soft_wrap=True)
         self._err = Console(file=cast(TextIO, _Optional(sys.stderr)), soft_wrap=True)
         self._progress = ProgressDisplay(self._err)
+        self._diversion = contextlib.ExitStack()
 
     def note(self, message: str | Text) -> None:
         if not self.quiet:
@@ -92,6 +106,7 @@ class Terminal(Reporter):
         self._progress.close()
         if self.quiet:
             return
+        self._diversion.close()
         if self.as_json:
             warnings = list(dict.fromkeys([*self._warnings, *report.get("warnings", ())]))
             print(json.dumps(report | {"warnings": warnings}), file=self._stdout, flush=True)
@@ -103,7 +118,13 @@ class Terminal(Reporter):
     def running(self, interrupted: str = "Interrupted.") -> Iterator[None]:
         """Turn errors into a message and an exit code, and keep libraries' prints off stdout."""
         try:
-            with contextlib.closing(self._progress), contextlib.redirect_stdout(sys.stderr):
+            with (
+                contextlib.closing(self._progress),
+                contextlib.redirect_stdout(sys.stderr),
+                self._diversion,
+            ):
+                if self.as_json:
+                    self._diversion.enter_context(_native_prints_to_stderr())
                 yield
         except typer.Exit:
             raise

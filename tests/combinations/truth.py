@@ -93,4 +93,6 @@ def assert_true(sample, truth, layers, kind, limit):
             wanted = best - logits.logsumexp(1, keepdim=True)
         close = functools.partial(torch.testing.assert_close, rtol=0, atol=3 * rounding)
         close(logits.gather(1, sample["topk_ids"][stored]), best)
-        close(sample["topk_logprobs"][stored], wanted)
+        # A log-probability is one logit less others, over the temperature: their errors add up.
+        gaps = (sample["topk_logprobs"][stored] - wanted).abs()
+        assert gaps.quantile(0.9) <= 3 * rounding and gaps.max() <= 2 * 3 * rounding / TEMPERATURE

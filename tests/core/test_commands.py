@@ -1,6 +1,7 @@
 """validate, inspect and diff as people run them."""
 
 import io
+import json
 import shlex
 import subprocess
 import sys
@@ -194,6 +195,22 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_log(monkeypatch, t
             "capture: 84%, 4,200 of 5,000 tokens, 100 tokens/s, 0:00:08 left",
             "capture: 100%, 5,000 of 5,000 tokens, 100 tokens/s, 0:00:00 left",
         ]
+
+
+@pytest.mark.parametrize("ending", ["terminal.result({'a': 1}, [])", "raise UsageError('no')"])
+def test_a_native_librarys_print_stays_out_of_the_json(ending):
+    code = (
+        "import contextlib, os, typer\n"
+        "from speccache import UsageError\n"
+        "from speccache.plugin import Terminal\n"
+        "terminal = Terminal(as_json=True)\n"
+        "with contextlib.suppress(typer.Exit), terminal.running():\n"
+        "    os.write(1, b'[Gloo] connected')\n"
+        f"    {ending}"
+    )
+    stdout, stderr = run_python("-c", code)
+    assert json.loads(stdout) in ({"a": 1, "warnings": []}, {"error": "no", "exit_code": 2})
+    assert "[Gloo] connected" in stderr
 
 
 def test_a_closed_pipe_is_not_an_invalid_cache(cache):
