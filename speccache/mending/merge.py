@@ -129,14 +129,15 @@ def _files(sources: Sequence[Cache]) -> Iterator[_Carried]:
 def _require_free(store: Store, document: bytes) -> None:
     if file := store.file_in_the_way():
         raise PreflightError(f"{file} is a file. Give a folder as --out.")
+    # Listed first: whatever the same merge in another process has put there, merge.json was before.
+    runs = [f"{paths.RUNS}/{name}" for name in store.names(paths.RUNS)]
+    names = {*store.names(), *runs} - HARMLESS - {paths.STAGING}
     if folder.holds_document(store, paths.MERGE):
         folder.read_document(store, paths.MERGE, Merge)
         if store.read(paths.MERGE) == document:
             return
         held = "a merge of other caches, or of these in another order"
     else:
-        runs = [f"{paths.RUNS}/{name}" for name in store.names(paths.RUNS)]
-        names = {*store.names(), *runs} - HARMLESS - {paths.STAGING}
         if not (names := names - {paths.RUNS} if store.kind(paths.RUNS) == "folder" else names):
             return
         held = name_some(sorted(names), 4)

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import os
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import speccache
 from speccache import DamagedCacheError, IdentityError, IncompleteCacheError, PreflightError
 from speccache.plugin import Reject
+from speccache.storage.local import LocalStore
 from tests.mending import toy
 from tests.mending.toy import SHARDS, damage_state
 from tests.support import caches
@@ -45,6 +47,20 @@ def test_a_merge_is_what_one_capture_of_all_would_be(tmp_path):
     for one, other in zip(merged, whole, strict=True):
         assert all(same_bits(one[name], other[name]) for name in other)
     assert sum(len(batch["input_ids"]) for batch in speccache.Loader(merged, batch_size=4)) == 6
+
+
+@pytest.mark.parametrize("listing", range(3))
+def test_the_same_merge_may_overtake_this_one(cache, more, tmp_path, monkeypatch, listing):
+    names, out, listings = LocalStore.names, tmp_path / "both", itertools.count()
+
+    def overtaken(store, *folder):
+        if store.root == out and next(listings) == listing:
+            speccache.merge([cache, more], out)
+        return names(store, *folder)
+
+    monkeypatch.setattr(LocalStore, "names", overtaken)
+    speccache.merge([cache, more], out)
+    assert next(listings) > listing and speccache.validate(out).valid
 
 
 @pytest.mark.parametrize("way", ["link", "--copy", "another device"])
