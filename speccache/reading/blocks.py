@@ -62,9 +62,9 @@ def read_columns(
     stop = start + len(out)
     in_place = out.dtype == columns[0].carrier and out[:, 0].flags.c_contiguous
     for first, tokens, blocks in record.spans():
-        if first >= stop or first + tokens <= start:
-            continue
         low, high = max(start, first), min(stop, first + tokens)
+        if low >= high:
+            continue
         target = out[low - start : high - start].swapaxes(0, 1)
         if in_place and high - low == tokens:
             _read_chunk(file, columns, first, blocks, target)
