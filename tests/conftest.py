@@ -35,7 +35,8 @@ def private_environment(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(cache_home / "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache-home")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "FORCE_COLOR"):
+        launchers = [name for name in os.environ if name.startswith(("SLURM_", "OMPI_COMM_"))]
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "FORCE_COLOR", *launchers):
             patch.delenv(name, raising=False)
         yield
 

@@ -15,8 +15,11 @@ def choose_device(name: str | None) -> torch.device:
     device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cpu":
         return device
-    index = int(os.environ.get("LOCAL_RANK") or 0) if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
+    count, index = torch.cuda.device_count(), device.index
+    if index is None:
+        # With `srun --gpus-per-task 1`, each rank sees only its own GPU.
+        index = 0 if count == 1 else Rank.find().local_rank
+    if index >= count:
         raise UsageError(
             f"This process would use cuda:{index}, and torch sees {count} GPUs. Start no more "
             "ranks on a node than it has GPUs, or give --device cpu."
@@ -30,9 +33,13 @@ def process_group(rank: Rank, device: torch.device) -> Iterator[None]:
     if rank.world_size == 1 or dist.is_initialized():
         yield
         return
-    if "MASTER_ADDR" not in os.environ:
-        raise UsageError("Ranks that train together need MASTER_ADDR. Launch with torchrun.")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise UsageError(
+            "Ranks that train together need MASTER_ADDR and MASTER_PORT. Launch with torchrun, or "
+            "set them to rank 0's host and a free port there."
+        )
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=rank.number, world_size=rank.world_size)
     yield
     # Not after an error: NCCL would wait for the ranks that are still in a collective.
     dist.destroy_process_group()

@@ -2,34 +2,69 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from speccache.errors import UsageError
+
+# Each launcher's variables for the rank, the world size and the local rank.
+_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+# Not SLURM_NTASKS, which sbatch and salloc also give to their one shell.
+_SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
 
 
 @dataclass(frozen=True)
 class Rank:
     number: int = 0
     world_size: int = 1
+    #: This process's number among the job's ranks on its node.
+    local_rank: int = field(default=0, compare=False)
 
     @classmethod
     def find(cls) -> Self:
-        """Take RANK and WORLD_SIZE, which need no process group, or else the group's."""
-        number, world_size = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or None
-        if number is None:
-            distributed = sys.modules.get("torch.distributed")
-            if distributed and distributed.is_available() and distributed.is_initialized():
-                return cls(distributed.get_rank(), distributed.get_world_size())
+        """Take the rank from RANK, or else from the process group, Open MPI or srun."""
+        task = cls._from_task_launcher()
+        distributed = sys.modules.get("torch.distributed")
+        if os.environ.get("RANK"):
+            rank = cls._from_variables(*_TORCHRUN)
+        elif distributed and distributed.is_available() and distributed.is_initialized():
+            rank = cls(distributed.get_rank(), distributed.get_world_size(), _local("LOCAL_RANK"))
+        elif task and os.environ.get("WORLD_SIZE", "") in ("", str(task.world_size)):
+            return task
+        else:
+            return cls._from_variables(*_TORCHRUN)
+        # A script may hand on its task's rank, and leave the local rank out.
+        if task and task == rank and not os.environ.get("LOCAL_RANK"):
+            return replace(rank, local_rank=task.local_rank)
+        return rank
+
+    @classmethod
+    def _from_task_launcher(cls) -> Self | None:
+        # mpirun starts its daemons with srun, so its ranks inherit Slurm's variables.
+        if os.environ.get(_OPEN_MPI[0]):
+            task = cls._from_variables(*_OPEN_MPI)
+        # Of `srun --ntasks 8 --pty bash`, only the task with the terminal runs what is typed.
+        elif os.environ.get(_SLURM[1]) and not ("SLURM_PTY_PORT" in os.environ and os.isatty(0)):
+            task = cls._from_variables(*_SLURM)
+        else:
+            return None
+        return task if task.world_size > 1 else None
+
+    @classmethod
+    def _from_variables(cls, rank_name: str, size_name: str, local_name: str) -> Self:
+        number, world_size = os.environ.get(rank_name) or None, os.environ.get(size_name) or None
+        local_rank = _local(local_name)
         try:
-            rank = cls(int(number or 0), int(world_size or 1))
+            rank = cls(int(number or 0), int(world_size or 1), local_rank)
             if 0 <= rank.number < rank.world_size and (number or rank.world_size == 1):
                 return rank
         except ValueError:
             pass
         raise UsageError(
-            f"RANK={number} and WORLD_SIZE={world_size} name no rank of a job. Launch with "
-            "torchrun, set both (RANK from 0 to WORLD_SIZE - 1), or unset both."
+            f"{rank_name}={number} and {size_name}={world_size} name no rank of a job. Launch with "
+            f"torchrun, srun or mpirun, set both ({rank_name} from 0 to {size_name} - 1), or "
+            "unset both."
         )
 
     @property
@@ -39,3 +74,12 @@ class Rank:
 
     def owner(self, shard: int) -> int:
         return shard % self.world_size
+
+
+def _local(name: str) -> int:
+    # Trainers set LOCAL_RANK to -1 in a process that is no rank.
+    value = os.environ.get(name) or "0"
+    try:
+        return max(0, int(value))
+    except ValueError:
+        raise UsageError(f"{name}={value} is no whole number. Correct it, or unset it.") from None

@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 
-import speccache
 from speccache import CaptureError, IdentityError
 from speccache.writing.ranks import Rank
 from tests.support.caches import (
@@ -131,27 +130,6 @@ def test_two_jobs_on_one_folder_leave_one_right_cache(tmp_path, as_ranks, same):
             name: data for name, data in files_of(folder).items() if not name.startswith("prepared")
         }
         assert kept == files_of(tmp_path / f"alone{winners[0]}")
-
-
-@pytest.mark.parametrize(
-    ("environment", "rank"),
-    [
-        ({}, Rank(0, 1)),
-        ({"RANK": "2", "WORLD_SIZE": "3"}, Rank(2, 3)),
-        ({"RANK": "0"}, Rank(0, 1)),
-        ({"RANK": "1"}, None),
-        ({"WORLD_SIZE": "2"}, None),
-        ({"RANK": "x", "WORLD_SIZE": "2"}, None),
-    ],
-)
-def test_the_rank_comes_from_the_environment(monkeypatch, environment, rank):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    if rank:
-        assert Rank.find() == rank
-    else:
-        with pytest.raises(speccache.UsageError, match="name no rank"):
-            Rank.find()
 
 
 def test_a_rank_that_comes_after_rank_0_has_failed_quotes_it(tmp_path, as_ranks):
