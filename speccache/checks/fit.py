@@ -39,6 +39,10 @@ class Draft:
         pad_id, eos_ids: Those that its config names. They count beside the cache's.
         tokens: Its tokenizer's id for each token.
         layers_note: Where `layers` came from, if its config numbers them in another way.
+        num_layers: How many layers it takes, if `layers` cannot say which.
+        assumptions: What its config leaves open, and what was assumed. They join `Fit.unchecked`.
+        last_layer_note: Set if the number of the target's last layer may also mean `final`. It
+            says which trainers mean which.
     """
 
     layers: tuple[Layer, ...] | None = None
@@ -51,6 +55,9 @@ class Draft:
     eos_ids: tuple[int, ...] = ()
     tokens: Mapping[str, int] | None = field(default=None, repr=False)
     layers_note: str = ""
+    num_layers: int | None = None
+    assumptions: tuple[str, ...] = ()
+    last_layer_note: str = ""
 
 
 DraftLike = Draft | Mapping[str, Any] | str | os.PathLike[str]
@@ -61,7 +68,7 @@ class Fit:
     #: What to give `Dataset` as `layers`.
     layers: tuple[Layer, ...] | None
     misfits: list[str] = field(default_factory=list)
-    #: What the draft or the cache says too little about.
+    #: What the draft or the cache says too little about, and what was assumed in its place.
     unchecked: list[str] = field(default_factory=list)
     #: The slots of `aux_hidden` as they are stored.
     stored_layers: tuple[Layer, ...] = ()
@@ -75,8 +82,8 @@ def check_fit(
     `draft` is a `Draft`, a draft's config as a dict, or its config.json or folder.
     """
     samples = open_samples(cache)
-    fit = judge_fit(samples, as_draft(draft, samples), reporter or Reporter())
     given = () if isinstance(cache, str | os.PathLike) else cache.layers
+    fit = judge_fit(samples, as_draft(draft, samples), reporter or Reporter(), given)
     # With another count of slots, the trainer would fail by itself.
     if fit.layers and len(given) == len(fit.layers) and given != fit.layers and not fit.misfits:
         fit.misfits.append(
@@ -113,13 +120,22 @@ def as_draft(draft: DraftLike, samples: Samples) -> Draft:
             return replace(found, tokens=tokens)
     raise UsageError(
         f"{name} is of no draft that speccache knows: it names no layers of a target. Give the "
-        "config.json of an EAGLE-3, DFlash or DSpark draft, not the target's."
+        "config.json of an EAGLE, DFlash or DSpark draft, not the target's. If it is a draft's, "
+        'add the layers that it takes as "target_layer_ids" or, if it takes the final state alone '
+        'as EAGLE-1 does, add "use_aux_hidden_state": false.'
     )
 
 
-def judge_fit(samples: Samples, draft: Draft, reporter: Reporter) -> Fit:
-    fit = Fit(None if draft.layers is None else tuple(draft.layers), stored_layers=samples.layers)
-    fit.misfits += _layer_misfits(samples, draft, fit.unchecked)
+def judge_fit(
+    samples: Samples, draft: Draft, reporter: Reporter, selected: tuple[Layer, ...] = ()
+) -> Fit:
+    """`selected` is what a Dataset gives of the stored layers."""
+    fit = Fit(None, unchecked=list(draft.assumptions), stored_layers=samples.layers)
+    slots = selected or samples.layers
+    if draft.layers is None:
+        _fit_unlisted_layers(fit, samples, draft.num_layers, slots)
+    else:
+        _fit_listed_layers(fit, samples, draft, slots)
     fit.misfits += _size_misfits(samples, draft, fit.unchecked)
     fit.misfits += _token_misfits(samples, draft, fit.unchecked)
     if (mask := draft.mask_token_id) is None:
@@ -145,29 +161,74 @@ def _read_object(file: Path, what: str) -> dict[str, Any]:
     return members
 
 
-def _layer_misfits(samples: Samples, draft: Draft, unchecked: list[str]) -> Iterator[str]:
-    if draft.layers is None:
-        unchecked.append("layers: the draft names none")
-        return
+def _fit_unlisted_layers(
+    fit: Fit, samples: Samples, count: int | None, slots: tuple[Layer, ...]
+) -> None:
+    if count is None:
+        fit.unchecked.append("layers: the draft names none")
+    elif count == len(slots):
+        fit.layers = slots
+        fit.unchecked.append(
+            f"layers: the config lists no layers and takes {count}, so the cache's were assumed: "
+            + spell_layers(slots)
+        )
+    elif count < len(slots) and samples.manifest.target is None:
+        fit.unchecked.append(
+            f"layers: the config lists no layers and takes {count}, and the cache does not state "
+            "the depth on which a default depends"
+        )
+    else:
+        fit.misfits.append(
+            f"The draft takes {count} layers, and the cache has {len(slots)} "
+            f"({spell_layers(slots) or 'none'}). The config lists no layers, and no default gives "
+            f'{count} layers of this target. Add the layers that it takes as "target_layer_ids".'
+        )
+
+
+def _fit_listed_layers(fit: Fit, samples: Samples, draft: Draft, slots: tuple[Layer, ...]) -> None:
+    target = samples.manifest.target
+    depth = target.num_layers if target else draft.num_target_layers
+    layers = tuple(draft.layers or ())
+    if draft.last_layer_note and depth and (last := depth - 1) in layers:
+        is_final = last not in slots and ("final" in slots or last not in samples.layers)
+        if is_final:
+            layers = tuple("final" if layer == last else layer for layer in layers)
+        side = "after the final norm (final)" if is_final else "before the final norm"
+        fit.unchecked.append(
+            f"layers: layer {last} is the target's last, and was assumed to be the state {side}. "
+            + draft.last_layer_note
+        )
+    fit.layers = layers
     stored = list(samples.layers)
     if samples.has_final_state and "final" not in stored:
         stored.append("final")
-    if lacking := [layer for layer in draft.layers if layer not in stored]:
-        wanted = spell_layers(draft.layers)
-        note = f" ({draft.layers_note})" if draft.layers_note else ""
-        numbers = [layer for layer in draft.layers if layer != "final"]
-        near = any(all(n + step in stored for n in numbers) for step in (-1, 1)) and numbers
-        yield (
-            f"The draft takes layers {wanted}{note}, and the cache lacks {spell_layers(lacking)}: "
-            f"it has {spell_layers(stored) or 'none'}. "
-            + "They are off by one: a cache's layer i is the output of decoder layer i, from 0. "
-            * bool(near)
-            + f"Capture with --layers {wanted}, or change the draft's."
+    note = f" ({draft.layers_note})" if draft.layers_note else ""
+    takes = f"The draft takes layers {spell_layers(layers)}{note}"
+    numbers = [layer for layer in layers if layer != "final"]
+    if outside := [n for n in numbers if n < -1 or (depth and n >= depth)]:
+        held = f"its layers are 0 to {depth - 1}" if depth else "its layers count from 0"
+        fit.misfits.append(
+            f"{takes}, and the target has no layer {spell_layers(outside)}: {held}. Correct the "
+            "draft's list, or give the draft of this target."
+        )
+    elif len(set(layers)) < len(layers):
+        fit.misfits.append(f"{takes}, and a cache gives each layer once. Correct the draft's list.")
+    elif lacking := [layer for layer in layers if layer not in stored]:
+        near = numbers and any(all(n + step in stored for n in numbers) for step in (-1, 1))
+        hint = "They are off by one: a cache's layer i is the output of decoder layer i, from 0. "
+        flag = f"--layers {spell_layers(layers)}" if numbers else "--fields last"
+        fit.misfits.append(
+            f"{takes}, and the cache lacks {spell_layers(lacking)}: it has "
+            f"{spell_layers(stored) or 'none'}. {hint if near else ''}Capture with {flag}, or "
+            "change the draft's."
         )
 
 
 def _size_misfits(samples: Samples, draft: Draft, unchecked: list[str]) -> Iterator[str]:
     target = samples.manifest.target
+    for name, size in (("width", draft.hidden_size), ("vocabulary", draft.vocab_size)):
+        if size is None:
+            unchecked.append(f"{name}: the draft does not state it")
     for name, unit, wanted, found in (
         ("width", "wide", draft.hidden_size, samples.width),
         ("depth", "layers deep", draft.num_target_layers, target and target.num_layers),
@@ -238,7 +299,8 @@ def _mask_fault(
     # A trainer pads with what its config names, which need not be the tokenizer's choice.
     sides = [draft, tokenizer or draft]
     is_pad = any(mask == side.pad_id for side in sides)
-    if roles := ["pad"] * is_pad + ["EOS"] * any(mask in side.eos_ids for side in sides):
+    is_eos = any(mask in side.eos_ids for side in sides)
+    if roles := [role for role, has_role in (("pad", is_pad), ("EOS", is_eos)) if has_role]:
         return f"is the {' and '.join(roles)} token{harm}"
     for number in range(len(samples)):
         if number in samples.avoided:
