@@ -12,12 +12,13 @@ from speccache.plugin import Completion, Producer, Reject
 from speccache_forward import anatomy, decoding, loading
 from speccache_forward.forwards import Forwards
 from speccache_forward.head import describe_head
+from speccache_forward.head_files import read_head
 from speccache_forward.packing import enable_packing
 from speccache_forward.proofs import prove_causal_and_separate
 from speccache_forward.recipe import make_recipe
 from speccache_forward.recording import Recorder, Values
 from speccache_forward.runner import Runner
-from speccache_forward.target import Target
+from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Policy, Sampler, Scorer
 
 _PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -100,6 +101,15 @@ class ForwardProducer(Producer):
     def head(self) -> Head:
         assert self._forwards is not None and self._forwards.head is not None
         return self._forwards.head
+
+    def read_head(self) -> Head:
+        with contextlib.suppress(UsageError):
+            if (head := read_head(StoredTarget(self._settings))).info.norm is not None:
+                return head
+        # This family does not run with its layers skipped. Streamed, it is never in memory whole.
+        streamed = ForwardProducer(self._settings.model_copy(update={"stream_layers": True}))
+        with contextlib.closing(streamed):
+            return Producer.read_head(streamed)
 
     @torch.no_grad()
     def forward(self, batch: Sequence[Prompt]) -> Iterator[Values | Completion | Reject]:

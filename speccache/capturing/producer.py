@@ -49,6 +49,11 @@ class Producer(ABC):
         """Return the target's embedding, norm and head. Called if the recipe has head_bytes."""
         raise NotImplementedError(f"{type(self).__name__} sets head_bytes, but defines no head().")
 
+    def read_head(self) -> "Head":
+        """Return what `head` does, with no `load` before it. Override this to read less."""
+        self.load()
+        return self.head()
+
     def finish(self) -> None:  # noqa: B027
         """Called after this rank's last batch. A collective producer serves the others here."""
 

@@ -33,10 +33,8 @@ class WithModel(Reader):
         self._inner = reader
         self.name, self.format, self.fields = reader.name, reader.format, reader.fields
         dtype = next((field.dtype for field in self.fields if field.name in HIDDEN_FIELDS), None)
-        # Streamed, the target is never in memory whole.
         settings = CaptureSettings.parse(
             {"model": model, "data": "-", "out": "-", "fields": "last", "dtype": dtype}
-            | {"stream_layers": True}
         )
         producer: Producer = load_plugin(PRODUCERS, settings.engine, "--engine")(settings)
         self._recipe = producer.recipe
@@ -45,8 +43,7 @@ class WithModel(Reader):
             raise PreflightError(f"--model {model} did not make {self.name}: {misfit}.")
         reporter.note(f"Reading the head of {model}.")
         with contextlib.closing(producer):
-            producer.load()
-            self._head = producer.head().to("cpu")
+            self._head = producer.read_head().to("cpu")
         self.head = self._head.info
 
     def _misfit(self, target: TargetInfo) -> str | None:
