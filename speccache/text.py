@@ -1,22 +1,13 @@
 """Decoding text files as editors save them."""
 
-import codecs
 import io
+import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from speccache.errors import UsageError
 
-_SNIFF_BYTES = 16
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_SHAPES = (("x000", "utf-32-le"), ("000x", "utf-32-be"), ("x0", "utf-16-le"), ("0x", "utf-16-be"))
+_ENCODING_BYTES = 4
 
 
 def open_text(stream: BinaryIO, *, escape_bad_bytes: bool = False) -> io.TextIOWrapper:
@@ -26,12 +17,10 @@ def open_text(stream: BinaryIO, *, escape_bad_bytes: bool = False) -> io.TextIOW
     `UnicodeDecodeError`. With `escape_bad_bytes`, bytes that are no UTF-8 become lone surrogates
     instead, so that a caller can refuse the one line. `stream` need not seek, and stays open.
     """
-    head = b""
-    while len(head) < _SNIFF_BYTES and (more := stream.read(_SNIFF_BYTES - len(head))):
-        head += more
-    encoding, head = _split_encoding(head)
-    errors = "surrogateescape" if escape_bad_bytes and encoding == "utf-8" else "strict"
-    return io.TextIOWrapper(io.BufferedReader(_Rejoined(head, stream)), encoding, errors)
+    buffered = io.BufferedReader(_Borrowed(stream))
+    encoding = json.detect_encoding(buffered.peek()[:_ENCODING_BYTES])
+    errors = "surrogateescape" if escape_bad_bytes and encoding.startswith("utf-8") else "strict"
+    return io.TextIOWrapper(buffered, encoding, errors)
 
 
 def read_text(path: str | Path, *, what: str, max_characters: int = 1 << 22) -> str:
@@ -61,36 +50,23 @@ def read_text(path: str | Path, *, what: str, max_characters: int = 1 << 22) -> 
     return text
 
 
-def _split_encoding(head: bytes) -> tuple[str, bytes]:
-    """Return the encoding, and `head` without its byte order marks."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            while head.startswith(mark):
-                head = head[len(mark) :]
-            return encoding, head
-    # Text holds no NUL, so the zero bytes around a first character in ASCII give its width.
-    shape = "".join("x" if byte else "0" for byte in head[:4])
-    for start, encoding in _SHAPES:
-        if shape.startswith(start):
-            return encoding, head
-    return "utf-8", head
+class _Borrowed(io.RawIOBase):
+    """A stream that closing its reader leaves open."""
 
-
-class _Rejoined(io.RawIOBase):
-    """The bytes that were read to tell the encoding, then the rest of the stream."""
-
-    def __init__(self, head: bytes, rest: BinaryIO) -> None:
-        self._head = io.BytesIO(head)
-        self._rest = rest
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
 
     @property
     def name(self) -> str:
-        return str(getattr(self._rest, "name", ""))
+        return str(getattr(self._stream, "name", ""))
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        # A pipe may give a byte at a time, and `peek` reads only once.
+        data, least = b"", min(len(buffer), _ENCODING_BYTES)
+        while len(data) < least and (more := self._stream.read(len(buffer) - len(data))):
+            data += more
         buffer[: len(data)] = data
         return len(data)

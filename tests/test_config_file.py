@@ -85,7 +85,7 @@ def test_an_empty_file_sets_nothing(load, text):
         ("template_options: {enable_thinking:false}", "is no name"),
         ("template_options:\n\u00a0\u00a0a: 1", "plain spaces"),
         ("out: a\nlimit: many", "line 2: limit"),
-        ("out: a\nlimit:\u00a05\nseed: 1", "line 2: not valid YAML: a no-break space"),
+        ("out: a\nlimit:\u00a05\nseed: 1", "key from line 2, could not find expected ':'"),
         ("template_date: 1/2/2026", "write it like"),
         ("template_options:\n  enable_thinking:\nout: a", "line 2: 'enable_thinking' has no value"),
         ("limit: true", "line 1: limit"),
@@ -99,6 +99,8 @@ def test_an_empty_file_sets_nothing(load, text):
         ("out: !env HOME", "tag"),
         ("data: &a [*a]", "alias holds itself"),
         ("out: \x07", "U+0007"),
+        ("model: " + "\u00e9" * 40 + "\nout: \x07\nseed: 1\n\n", "line 2: control character"),
+        pytest.param("data: " + "[" * 200_000, "nest", id="deep"),
     ],
 )
 def test_a_fault_names_the_file_and_its_cause(load, text, cause):
@@ -125,3 +127,19 @@ def test_an_option_means_the_same_as_a_flag_and_in_a_file(load, text, value):
 @pytest.mark.parametrize("text", ["", "[INST]", " a ", "[" * 100_000], ids=lambda text: text[:6])
 def test_an_option_that_is_no_json_is_text(text):
     assert parse_option_value(text) == text
+
+
+TEXT = "role:\t{{ role }}  \nname\t# no comment\t\n \nend \u00a0\n"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_tabs_and_trailing_spaces_in_a_value_are_kept(load, newline):
+    block = "".join(f"    {line}\n" for line in TEXT.splitlines())
+    text = f"template_options:\n  a: |\n{block}  b: 'x:\ty\t# z '\n  c: \"x:\ty\"\n  d: x\ty\n"
+    values = load((text + f"chat_template: |\n{block}").replace("\n", newline))
+    assert values["template_options"] == {"a": TEXT, "b": "x:\ty\t# z ", "c": "x:\ty", "d": "x\ty"}
+    assert values["chat_template"] == TEXT
+
+
+def test_tabs_around_a_value_are_white_space(load):
+    assert load("out:\tcache\t# a comment\nlimit: 5\t\n") == {"out": "cache", "limit": 5}

@@ -23,6 +23,18 @@ _FLOAT = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+([eE][-+]?[0-9]+)?|(?<=[0-9]
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|seq|map|int|float|bool|null)")
 
 
+class _Parser(yaml.composer.Composer, yaml.cyaml.CParser, yaml.resolver.BaseResolver):
+    """libyaml's parser, which unlike PyYAML's own takes tabs wherever YAML allows them.
+
+    The nodes are built in Python, where deep nesting raises instead of overflowing the C stack.
+    """
+
+    def __init__(self, text: str) -> None:
+        yaml.cyaml.CParser.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.BaseResolver.__init__(self)
+
+
 def over_config(path: str | Path | None, given: Mapping[str, Any]) -> CaptureSettings:
     """Return the settings of the config file, if there is one, with `given` laid over them."""
     values = {} if path is None else load_config(path)
@@ -38,13 +50,11 @@ def load_config(path: str | Path, kind: type[Settings] = CaptureSettings) -> dic
     A value is read as its flag would read it, not by YAML's guess: `seed: 010` is ten and
     `revision: 1e10` is text. A setting with no value is left out.
     """
-    # PyYAML takes a tab at the end of a line, or before a comment, for a syntax error.
-    lines = read_text(path, what="config file").split("\n")
-    text = "\n".join(re.sub(r"(?<=\S)\t+(?=#)|(?<=:)\t+", " ", line.rstrip()) for line in lines)
+    text = read_text(path, what="config file")
     try:
         documents = [
             node
-            for node in yaml.compose_all(text, Loader=yaml.BaseLoader)
+            for node in yaml.compose_all(text, Loader=_Parser)
             if not (isinstance(node, yaml.ScalarNode) and node.value == "")
         ]
         reader = _Reader(str(path), kind)
@@ -53,18 +63,16 @@ def load_config(path: str | Path, kind: type[Settings] = CaptureSettings) -> dic
         return reader.settings(documents[0]) if documents else {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = ", ".join(part for part in (error.context, error.problem) if part)
-        if blank := re.search("(?m)(^ *|:)\xa0", text):
-            line, cause = (
-                text.count("\n", 0, blank.end()) + 1,
-                "a no-break space stands for a space",
-            )
+        context = error.context
+        if error.context_mark and error.context_mark.line + 1 != line:
+            context = f"{context} from line {error.context_mark.line + 1}"
+        cause = ", ".join(part for part in (context, error.problem) if part)
         raise UsageError(
             f"{path}, line {line}: not valid YAML: {cause}. Write 'key: value' lines, indent "
             "with spaces, not tabs, and put a value with : * [ % or \\ in single quotes."
         ) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.encode().count(b"\n", 0, error.position) + 1
         raise UsageError(
             f"{path}, line {line}: control character U+{error.character:04X}. Remove it."
         ) from None
@@ -138,7 +146,8 @@ class _Reader:
             return members
         assert isinstance(node, yaml.ScalarNode)
         text: str = node.value
-        if not guess_types and not text.strip("\n").replace("\xa0", " ").isprintable():
+        is_escaped = node.style == '"' and not guess_types
+        if is_escaped and not text.replace("\xa0", " ").isprintable():
             raise self.fault(
                 node, f"{text!r} holds a control character. Put a backslash in single quotes."
             )
