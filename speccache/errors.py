@@ -42,7 +42,11 @@ class CaptureError(SpeccacheError, RuntimeError):
 
 
 class StorageError(SpeccacheError, OSError):
-    """The storage at a URL refuses, or cannot be reached. That says nothing about the cache."""
+    """The storage refuses, fails, or cannot be reached. That says nothing about the cache."""
+
+
+class ResourceError(SpeccacheError, MemoryError, RuntimeError):
+    """The machine has no memory or threads to spare. That says nothing about the cache."""
 
 
 class NotACacheError(SpeccacheError, FileNotFoundError):

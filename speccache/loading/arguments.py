@@ -2,10 +2,19 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Mapping
 
 from speccache.errors import UsageError
 from speccache.writing.ranks import Rank
+
+_INT64_MAX = 2**63 - 1
+#: The largest values of the arguments that int64 does not bound.
+_LARGEST = {
+    **dict.fromkeys(("seed", "epoch", "limit"), math.inf),
+    **dict.fromkeys(("cp_size", "world_size"), 2**24),
+    "threads": 4096,
+}
 
 
 def require_whole(least: int, **settings: object) -> None:
@@ -14,13 +23,15 @@ def require_whole(least: int, **settings: object) -> None:
             continue
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
             raise UsageError(f"{name} must be a whole number from {least} up; got {value!r}.")
+        if int(value) > (largest := _LARGEST.get(name, _INT64_MAX)):
+            raise UsageError(f"{name} must be at most {largest:,}.")
 
 
 def checked_weights(weights: Mapping[str, float] | None) -> dict[str, float]:
     if weights is None:
         return {}
     if not isinstance(weights, Mapping) or not all(
-        isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf
+        isinstance(weight, numbers.Real) and not weight < 0 and weight <= sys.float_info.max
         for weight in weights.values()
     ):
         raise UsageError(
@@ -28,6 +39,16 @@ def checked_weights(weights: Mapping[str, float] | None) -> dict[str, float]:
             f"got {weights!r}."
         )
     return {name: float(weight) for name, weight in weights.items()}
+
+
+def checked_skip_rate(rate: float | None, skip_damaged: bool) -> float | None:
+    if rate is None:
+        return None
+    if not skip_damaged:
+        raise UsageError("max_skip_rate has no effect without skip_damaged=True.")
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= rate <= 1:
+        raise UsageError(f"max_skip_rate must be a share from 0 to 1; got {rate!r}.")
+    return float(rate)
 
 
 def given_rank(rank: int | None, world_size: int | None) -> Rank | None:

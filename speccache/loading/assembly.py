@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from speccache.codecs.device import Codes
-from speccache.errors import DamagedCacheError
+from speccache.errors import DamagedCacheError, ResourceError
 from speccache.loading.caches import Caches
 from speccache.loading.collate import attention_mask, padding_value
 from speccache.loading.memory import Batch, Delivery, Destination
@@ -44,23 +44,30 @@ class Assembler:
         """Yield each step's batch with its place. A fault is raised at the step that has it."""
         with Readers(threads) as readers:
             started = (
-                (readers.submit(partial(self._deliver, samples, readers.share)), place)
+                (readers.submit(partial(self._deliver, samples, readers.share)), samples, place)
                 for samples, place in steps
             )
             pending = deque(itertools.islice(started, ahead))
             while pending:
-                task, place = pending.popleft()
+                task, samples, place = pending.popleft()
                 delivery = task.result()
+                if self.skipper is not None:
+                    self.skipper.count(samples)
                 pending.extend(itertools.islice(started, 1))
                 yield delivery.receive(), place
 
     def _deliver(self, samples: Numbers, share: Share) -> Delivery:
-        if self.skipper is not None:
-            return self.skipper.assemble(samples, partial(self._assemble, share=share))
         try:
+            if self.skipper is not None:
+                return self.skipper.assemble(samples, partial(self._assemble, share=share))
             return self._assemble(samples, share)
         except DamagedSamplesError as damage:
             raise next(iter(damage.errors.values())) from None
+        except MemoryError as error:
+            raise ResourceError(
+                f"There is no memory for a batch ({error}). Make the batches smaller, or lower "
+                "`prefetch`."
+            ) from None
 
     def _assemble(self, samples: Numbers, share: Share) -> Delivery:
         lengths = self.lengths[samples].tolist()

@@ -1,10 +1,11 @@
 """Several caches as one run of samples."""
 
 import bisect
+import importlib
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +28,12 @@ class Caches:
             raise UsageError("The Loader needs at least one Dataset.")
         for dataset in self._datasets:
             _require_plain(dataset)
-        for first, second in itertools.combinations(self._datasets, 2):
-            _require_alike(first, second)
+        if len(self._datasets) > 1:
+            _require_all_alike(self._datasets)
+        codecs = {shard.codec.name for one in self._datasets for shard in one.manifest.shards}
+        if codecs - {"raw"}:
+            # Now, and not in a reading thread: a child forked meanwhile would wait for that import.
+            importlib.import_module("speccache.codecs.hidden")
         self._starts = list(itertools.accumulate(map(len, self._datasets), initial=0))
         self.lengths = np.concatenate([dataset.lengths for dataset in self._datasets])
         self.digests = [dataset._reader.digest for dataset in self._datasets]
@@ -60,8 +65,30 @@ def _require_plain(dataset: object) -> None:
             )
 
 
-def _require_alike(first: Dataset, second: Dataset) -> None:
-    teachers = [_teacher(first), _teacher(second)]
+class _Described(NamedTuple):
+    dataset: Dataset
+    teacher: dict[str, Any]
+    keys: dict[str, Any]
+    model_name: str | None
+
+
+def _require_all_alike(datasets: Sequence[Dataset]) -> None:
+    """Compare in linear time. Of the caches that record the same facts, one stands for all."""
+    firsts: dict[tuple[frozenset[str], bool], _Described] = {}
+    seen: list[_Described] = []
+    for dataset in datasets:
+        name = joint_origin(dataset.manifest).get("model")
+        this = _Described(dataset, _teacher(dataset), _keys(dataset), name)
+        kind = (frozenset(this.teacher), bool(name))
+        # Caches of equal weights may differ in their heads, so a new kind meets every cache.
+        for earlier in firsts.values() if kind in firsts else seen:
+            _require_alike(earlier, this)
+        firsts.setdefault(kind, this)
+        seen.append(this)
+
+
+def _require_alike(first: _Described, second: _Described) -> None:
+    teachers = [first.teacher, second.teacher]
     known = teachers[0].keys() & teachers[1].keys()
     if "weights" in known:
         # The checkpoint's hashes say more than the bytes of a file derived from it.
@@ -72,21 +99,22 @@ def _require_alike(first: Dataset, second: Dataset) -> None:
             "They are not of one target. Give each a Loader of its own.",
         ),
         (
-            [_keys(first), _keys(second)],
+            [first.keys, second.keys],
             "Open them with the `fields` and `layers` that they share.",
         ),
     ):
         if changes := [f"{name} is {a} and {b}" for name, a, b in differences(one, other)]:
             raise UsageError(
-                f"{first!r} and {second!r} cannot be read as one: {name_some(changes, 4)}. {remedy}"
+                f"{first.dataset!r} and {second.dataset!r} cannot be read as one: "
+                f"{name_some(changes, 4)}. {remedy}"
             )
     # Another tool's cache has only a name to go by, and one model can have several.
-    names = [joint_origin(dataset.manifest).get("model") for dataset in (first, second)]
+    names = [first.model_name, second.model_name]
     if "weights" not in known and all(names) and names[0] != names[1]:
         warnings.warn(
-            f"{first!r} is of {names[0]!r}, and {second!r} of {names[1]!r}. Read them as one only "
-            "if those are the same model.",
-            stacklevel=4,
+            f"{first.dataset!r} is of {names[0]!r}, and {second.dataset!r} of {names[1]!r}. Read "
+            "them as one only if those are the same model.",
+            stacklevel=5,
         )
 
 

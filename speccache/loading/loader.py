@@ -11,16 +11,21 @@ import numpy as np
 import torch
 
 from speccache.dataset import Dataset
-from speccache.errors import UsageError
-from speccache.loading.arguments import checked_weights, given_rank, require_whole
+from speccache.errors import ResourceError, UsageError
+from speccache.loading.arguments import (
+    checked_skip_rate,
+    checked_weights,
+    given_rank,
+    require_whole,
+)
 from speccache.loading.assembly import Assembler
 from speccache.loading.caches import Caches
 from speccache.loading.layout import Layout, make_layout
 from speccache.loading.memory import Destination, choose_device
-from speccache.loading.order import Mixture
+from speccache.loading.order import Mixture, permutation
 from speccache.loading.packing import padded_lengths
 from speccache.loading.schedule import Batching, Schedule
-from speccache.loading.skipping import Skipper
+from speccache.loading.skipping import Skipper, skip_limit
 from speccache.writing.ranks import Rank
 
 _STATE_VERSION = 1
@@ -48,6 +53,8 @@ class Loader:
         limit: Use only this many samples, drawn once from all.
         drop_last: Leave out an epoch's last step unless it is full.
         skip_damaged: Log a sample that fails its checks and leave it out, instead of raising.
+        max_skip_rate: Raise once a rank has skipped more than this share of its samples in an
+            epoch. By default a tenth, or 8 samples if that is more.
         rank, world_size: The data-parallel ones. By default those of the job.
         device: Where the batches arrive. The copy to a GPU runs beside the training step.
         pin_memory: Read into pinned memory. By default, if `device` is a GPU.
@@ -72,6 +79,7 @@ class Loader:
         limit: int | None = None,
         drop_last: bool = False,
         skip_damaged: bool = False,
+        max_skip_rate: float | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         device: torch.device | str | int | None = None,
@@ -91,7 +99,9 @@ class Loader:
         if layout_options and layout is None:
             raise UsageError("layout_options are a layout's settings. Give its name as `layout`.")
         weights = checked_weights(weights)
+        self._max_skip_rate = checked_skip_rate(max_skip_rate, skip_damaged)
         self.dataset = dataset
+        self._made_in_worker = torch.utils.data.get_worker_info() is not None
         self._given_rank = given_rank(rank, world_size)
         self._caches = Caches(dataset)
         lengths = self._lengths = self._caches.lengths
@@ -110,7 +120,7 @@ class Loader:
             max_tokens = None if batch_size else self._layout.max_tokens
         if max_length:
             lookahead = self._layout.lookahead if self._layout else 0
-            self._lengths = np.minimum(lengths, max_length + lookahead)
+            self._lengths = np.minimum(lengths, min(max_length, int(lengths.max())) + lookahead)
             lengths = np.minimum(lengths, max_length)
         self._spans = padded_lengths(lengths, cp_size)
         if batch_size and self._layout and self._layout.max_tokens:
@@ -120,8 +130,7 @@ class Loader:
             raise UsageError(
                 f"The longest sample takes {self._spans.max():,} tokens, and max_tokens is "
                 f"{max_tokens:,}. Raise it"
-                + f", or cut samples with max_length={fits}" * (fits > 0)
-                + "."
+                + (f", or cut samples with max_length={fits}." if fits else ".")
             )
         self._seed, self._shuffle, self._cp_size = int(seed), bool(shuffle), cp_size
         sources = self._caches.sources() if weights else ()
@@ -150,10 +159,18 @@ class Loader:
         self._planned: tuple[tuple[int, int, int], Schedule] | None = None
         self._destination: Destination | None = None
         self._go_to(0, 0)
-        samples = self._mixture.order(0, shuffle=False)
-        self._samples = len(samples)
-        self._skipper = Skipper(samples) if skip_damaged else None
-        self._require_steps()
+        self._damaged: dict[int, str] = {}
+        try:
+            samples = self._mixture.order(0, shuffle=False)
+            self._samples = len(samples)
+            self._stand_ins = (
+                samples[permutation(len(samples), "stand-ins")] if skip_damaged else None
+            )
+            self._require_steps()
+        except MemoryError as error:
+            raise ResourceError(
+                f"There is no memory for an epoch's order ({error}). Lower `weights` or `limit`."
+            ) from None
 
     @property
     def epoch(self) -> int:
@@ -162,8 +179,8 @@ class Loader:
 
     @property
     def damaged(self) -> dict[int, str]:
-        """The samples that this rank has met and skips, by number, each with its cause."""
-        return self._skipper.causes() if self._skipper else {}
+        """The samples that this rank skipped when it last met them, each with its cause."""
+        return dict(sorted(self._damaged.copy().items()))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A place loaded for that same epoch is kept."""
@@ -183,6 +200,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Start the epoch, from its beginning or from the place that was loaded."""
+        self._require_own_share()
         # The last pass may have been given its last batch, and never asked for another.
         if self._start < self._place == self._samples:
             self._go_to(self._epoch + 1, 0)
@@ -191,8 +209,13 @@ class Loader:
         if self._start == 0:
             self._require_steps()
         if self._destination is None:
-            self._destination = Destination(self._device, self._pin_memory, self._prefetch + 2)
-        layout = self._layout
+            self._destination = Destination(
+                self._device, self._pin_memory, min(self._prefetch, self._samples) + 2
+            )
+        layout, rank, skipper = self._layout, self._rank(), None
+        if self._stand_ins is not None:
+            limit = skip_limit(self._max_skip_rate, self._samples, rank.world_size)
+            skipper = Skipper(self._stand_ins, self._damaged, limit)
         assembler = Assembler(
             self._caches,
             self._lengths,
@@ -201,11 +224,11 @@ class Loader:
             self._destination,
             min_width=layout.min_width if layout else 0,
             arrange=layout.arrange if layout else None,
-            skipper=self._skipper,
+            skipper=skipper,
         )
-        steps = self._schedule(self._start).steps(self._rank().number)
+        steps = self._schedule(self._start).steps(rank.number)
         batches = assembler.prefetch(steps, ahead=self._prefetch, threads=self._threads)
-        return self._follow(batches, self._current_pass)
+        return self._follow(batches, self._current_pass, os.getpid())
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as plain JSON. It is equal on all ranks."""
@@ -219,7 +242,11 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place, on any number of ranks."""
         keys = ("version", "epoch", "samples_done", "order")
-        if not isinstance(state, Mapping) or any(key not in state for key in keys):
+        if (
+            not isinstance(state, Mapping)
+            or any(key not in state for key in keys)
+            or not isinstance(state["order"], Mapping)
+        ):
             raise UsageError("load_state_dict takes what a Loader's state_dict() returned.")
         if state["version"] != _STATE_VERSION:
             raise UsageError(f"The state has version {state['version']}. Upgrade speccache.")
@@ -242,9 +269,13 @@ class Loader:
         self._go_to(int(state["epoch"]), int(state["samples_done"]))
 
     def _follow(
-        self, batches: Generator[tuple[dict[str, torch.Tensor], int], None, None], this_pass: object
+        self,
+        batches: Generator[tuple[dict[str, torch.Tensor], int], None, None],
+        this_pass: object,
+        pid: int,
     ) -> Iterator[dict[str, Any]]:
         with contextlib.closing(batches):
+            _require_process(pid)
             for batch, place in batches:
                 if this_pass is not self._current_pass:
                     raise UsageError(
@@ -254,8 +285,27 @@ class Loader:
                 finished = self._layout.finish(batch) if self._layout else batch
                 self._place = place
                 yield finished
+                _require_process(pid)
         if this_pass is self._current_pass:
             self._go_to(self._epoch + 1, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy makes its own buffers, stream and schedule.
+        return vars(self) | {"_destination": None, "_planned": None, "_damaged": self.damaged}
+
+    def _require_own_share(self) -> None:
+        """In a DataLoader's worker, allow only a Loader that was made there for that worker."""
+        if (worker := torch.utils.data.get_worker_info()) is None:
+            return
+        rank, workers = self._rank(), worker.num_workers
+        per_worker, rest = divmod(rank.world_size, workers)
+        is_split = not rest and worker.id in (rank.number % workers, rank.number // per_worker)
+        if not (self._made_in_worker and is_split and (workers == 1 or self._given_rank)):
+            raise UsageError(
+                "A Loader cannot be iterated in a DataLoader's workers: each would yield the same "
+                "samples, and none could report its epoch or state_dict back. It already reads "
+                "ahead in threads, so iterate it directly, or give the DataLoader num_workers=0."
+            )
 
     def _go_to(self, epoch: int, place: int) -> None:
         self._epoch = epoch
@@ -292,6 +342,14 @@ class Loader:
                 f"{self._samples:,} samples do not fill one step on {self._rank().world_size} "
                 "ranks. Leave out drop_last, or make the batches smaller."
             )
+
+
+def _require_process(pid: int) -> None:
+    if os.getpid() != pid:
+        raise UsageError(
+            "This pass over the Loader began before this process was forked, and its reading "
+            "threads stayed in the parent. Iterate the Loader anew here."
+        )
 
 
 def _cores() -> int:

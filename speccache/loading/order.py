@@ -12,6 +12,8 @@ from speccache.reporting import name_some
 
 Numbers = NDArray[np.int64]
 
+_MAX_EPOCH_SAMPLES = 2**31
+
 
 def permutation(count: int, *key: object) -> Numbers:
     """Sort by SplitMix64 hashes: unlike a generator's order, that outlasts numpy's versions."""
@@ -47,14 +49,21 @@ class Mixture:
             return
         codes = {name: code for code, name in enumerate(dict.fromkeys(sources))}
         kept_codes = np.fromiter(map(codes.__getitem__, sources), np.int64, count)[self._kept]
+        by_source = np.argsort(kept_codes, kind="stable")
+        starts = np.searchsorted(kept_codes[by_source], np.arange(len(codes) + 1)).tolist()
         for name, weight in weights.items():
             if name not in codes:
                 raise UsageError(
                     f"`weights` names the source {name!r}, which no sample has. "
                     f"The sources are: {name_some(map(repr, codes), 16)}."
                 )
-            places = np.flatnonzero(kept_codes == codes[name])
+            places = by_source[starts[codes[name]] : starts[codes[name] + 1]]
             self._weighted.append((weight, places[permutation(len(places), seed, "source", name)]))
+        if sum(weight * len(places) for weight, places in self._weighted) > _MAX_EPOCH_SAMPLES:
+            raise UsageError(
+                f"These `weights` make an epoch of over {_MAX_EPOCH_SAMPLES:,} samples. A weight "
+                "is how often an epoch holds each sample of a source, so scale them all down."
+            )
 
     def order(self, epoch: int, *, shuffle: bool) -> Numbers:
         samples = self._kept
@@ -65,7 +74,7 @@ class Mixture:
                 total = math.floor(weight * len(places) + 0.5)
                 whole, extra = divmod(total, max(1, len(places)))
                 repeats[places] = whole
-                repeats[np.roll(places, -epoch * extra)[:extra]] += 1
+                repeats[np.roll(places, -epoch * extra % max(1, len(places)))[:extra]] += 1
             samples = np.repeat(samples, repeats)
         return (
             samples[permutation(len(samples), self._seed, "epoch", epoch)] if shuffle else samples

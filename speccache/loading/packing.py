@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from speccache.errors import UsageError
+from speccache.loading.arguments import require_whole
 from speccache.loading.collate import require_alike
 
 _BOUNDARIES = ("cu_seqlens", "cu_seqlens_padded")
@@ -27,6 +28,7 @@ def pack(
     """
     if cp_size is not None and cp_size < 1:
         raise UsageError(f"cp_size must be 1 or more, or None for no padding; got {cp_size}.")
+    require_whole(1, cp_size=cp_size)
     require_alike(samples, "pack")
     if clashes := [name for name in (*_ADDED, "attention_mask") if name in samples[0]]:
         raise UsageError(f"pack lays out the row itself. Remove {clashes[0]} from the samples.")
@@ -72,6 +74,7 @@ def cp_slice(
     `2 * cp_size - 1 - r`, which evens out the cost of causal attention. The cumulative lengths
     stay those of the whole batch, and `cp_index` gives each token's place in it.
     """
+    require_whole(0, cp_size=cp_size)
     if not 0 <= cp_rank < cp_size:
         raise UsageError(f"cp_rank must be from 0 to cp_size - 1; got {cp_rank} of {cp_size}.")
     if "cp_index" in batch or "cu_seqlens_padded" not in batch:

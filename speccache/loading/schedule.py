@@ -58,7 +58,7 @@ class Batching:
         elif self.packed:
             bounds = start + _fill_in_turn(lengths[order[start:]], self.size)
         else:
-            bounds = np.append(np.arange(start, len(order), self.size), len(order))
+            bounds = np.append(np.arange(start, len(order), min(self.size, len(order))), len(order))
         if not self.drop_last:
             return Schedule(order, _even_out(bounds, world_size), world_size)
         if not self.packed and len(bounds) > 1 and bounds[-1] - bounds[-2] < self.size:
@@ -92,7 +92,7 @@ class Batching:
 def _fill_in_turn(lengths: Numbers, budget: int) -> Numbers:
     """Return the bounds of batches that each take samples until the next would not fit."""
     totals = np.concatenate([[0], np.cumsum(lengths)])
-    ends = np.searchsorted(totals, totals + budget, side="right") - 1
+    ends = np.searchsorted(totals, totals + min(budget, int(totals[-1])), side="right") - 1
     bounds = [0]
     while bounds[-1] < len(lengths):
         bounds.append(ends.item(bounds[-1]))

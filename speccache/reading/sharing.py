@@ -5,6 +5,7 @@ cost as much as reading a short sample.
 """
 
 import atexit
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,9 +13,13 @@ from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
+from speccache.reading.threads import renew_property_locks, starting_threads
+
 Result = TypeVar("Result")
 #: Runs jobs in any order. Once none is running, it raises the fault of the first that failed.
 Share = Callable[[Sequence[Callable[[], None]]], None]
+
+_running: set["Readers"] = set()
 
 
 class Task(Generic[Result]):
@@ -59,14 +64,20 @@ class Readers:
         #: True for each task in the queue, and then False for each thread.
         self._calls: SimpleQueue[bool] = SimpleQueue()
         self._closed = False
-        self._threads = [
-            threading.Thread(target=self._serve, name=f"speccache-reader_{number}", daemon=True)
-            for number in range(threads)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        _running.add(self)
         # A daemon that is inside torch when Python ends would abort the process.
         atexit.register(self.close)
+        try:
+            for number in range(threads):
+                name = f"speccache-reader_{number}"
+                thread = threading.Thread(target=self._serve, name=name, daemon=True)
+                with starting_threads():
+                    thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, job: Callable[[], Result]) -> Task[Result]:
         task = Task(job)
@@ -105,6 +116,7 @@ class Readers:
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join()
+        _running.discard(self)
 
     def _serve(self) -> None:
         while self._calls.get():
@@ -115,3 +127,14 @@ class Readers:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _after_fork() -> None:
+    """The child has none of the reading threads, so it must wait for nothing of theirs."""
+    if _running:
+        renew_property_locks()
+    while _running:
+        _running.pop()._closed = True
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -8,6 +8,7 @@ import torch
 
 import speccache
 from speccache import Dataset, Loader, UsageError
+from speccache.loading import caches as loading_caches
 from tests.support import caches
 from tests.support.batches import (
     assert_same_batch,
@@ -95,3 +96,22 @@ def test_other_tools_caches_that_name_two_models_give_a_warning(tmp_path):
         Loader([chat, base])
     with warnings.catch_warnings(action="error"):
         Loader([chat, chat])
+
+
+def test_many_caches_are_compared_in_linear_time(dataset, monkeypatch):
+    compared, differences = [], loading_caches.differences
+    monkeypatch.setattr(
+        loading_caches, "differences", lambda *both: compared.append(1) or differences(*both)
+    )
+    assert len(Loader([dataset] * 100, 47)) == 100
+    assert len(compared) == 2 * 99
+
+
+@pytest.mark.parametrize("order", ["abc", "acb", "cab", "cba", "bac"])
+def test_a_mismatch_is_found_between_any_two_caches(tmp_path, order):
+    """a and b agree by their weights, and a and c by their heads. b and c do not."""
+    for name, weights, seed in (("a", "1", 1), ("b", "1", 2), ("c", None, 1)):
+        identity = {"weights": weights} if weights else {}
+        write_cache(tmp_path / name, numbered_prompts([3]), identity=identity, head=make_head(seed))
+    with pytest.raises(UsageError, match="head is"):
+        Loader([Dataset(tmp_path / name) for name in order])

@@ -5,7 +5,7 @@ import errno
 import pytest
 import torch
 
-from speccache import DamagedCacheError, Dataset, Loader, collate
+from speccache import DamagedCacheError, Dataset, Loader, UsageError, collate
 from speccache.storage import LocalFile
 from tests.support import caches
 from tests.support.batches import assert_same_batch, epoch_of, flat, numbered_prompts, numbers_in
@@ -57,7 +57,7 @@ def test_ranks_keep_their_steps_and_places_when_whole_batches_are_lost(tmp_path,
 def test_a_stand_in_comes_from_the_samples_that_the_weights_leave(tmp_path):
     dataset = damaged_cache(tmp_path, [0, 2, 4, 6])
     dropped = dataset.sources[1]
-    loader = Loader(dataset, 1, weights={dropped: 0}, skip_damaged=True)
+    loader = Loader(dataset, 1, weights={dropped: 0}, skip_damaged=True, max_skip_rate=1)
     assert dropped not in {dataset.sources[n] for n in flat(epoch_of(loader))}
 
 
@@ -85,3 +85,63 @@ def test_a_bad_sector_is_damage_and_no_other_refusal_to_read(tmp_path, monkeypat
         return
     assert flat(epoch_of(loader)) == list(range(first_shard.samples, 12))
     assert f"{first_shard.path}: sample 0 ('s0'): cannot be read" in loader.damaged[0]
+
+
+@pytest.fixture
+def forty(tmp_path):
+    """A cache with a shard for each sample, and a way to spoil and restore some of them."""
+    write_cache(tmp_path, numbered_prompts([5] * 40), shard_tokens=5)
+    dataset, shards = Dataset(tmp_path), sorted(tmp_path.glob("shards/*"))
+    original = [shard.read_bytes() for shard in shards]
+
+    def spoil(numbers):
+        for number, (shard, data) in enumerate(zip(shards, original, strict=True)):
+            shard.write_bytes(bytes(len(data)) if number in numbers else data)
+
+    return dataset, spoil
+
+
+def test_each_epoch_tries_the_damaged_samples_again(forty):
+    dataset, spoil = forty
+    loader = Loader(dataset, 8, shuffle=False, skip_damaged=True)
+    for lost in ([3, 4, 20], [4], []):
+        spoil(lost)
+        assert flat(epoch_of(loader)) == [n for n in range(40) if n not in lost]
+        assert list(loader.damaged) == lost
+
+
+@pytest.mark.parametrize(("rate", "allowed"), [(None, 8), (0, 0), (0.05, 2), (0.35, 14)])
+def test_damage_past_the_limit_raises_at_its_step(forty, rate, allowed):
+    dataset, spoil = forty
+    loader = Loader(dataset, 2, shuffle=False, skip_damaged=True, max_skip_rate=rate)
+    spoil(range(0, 2 * allowed, 2))
+    for _ in range(2):
+        assert len(flat(epoch_of(loader))) == 40 - allowed
+    spoil(range(0, 40, 2))
+    with pytest.raises(DamagedCacheError, match=rf"allows {allowed}\..*max_skip_rate"):
+        list(loader)
+    assert loader.state_dict()["samples_done"] == 2 * allowed
+
+
+@pytest.mark.parametrize(("lost", "passes"), [(2, True), (3, False)])
+def test_a_few_bad_shards_of_a_large_cache_pass(tmp_path, lost, passes):
+    prompts = [caches.Prompt(f"s{n}", [1, 2], [True, True]) for n in range(400)]
+    write_cache(tmp_path, prompts, shard_tokens=40)
+    loader = Loader(Dataset(tmp_path), 16, skip_damaged=True)
+    shards = sorted(tmp_path.glob("shards/*"))
+    assert len(shards) == 20
+    for shard in shards[:lost]:
+        shard.write_bytes(b"")
+    if passes:
+        assert sum(len(batch["input_ids"]) for batch in loader) == 360
+    else:
+        with pytest.raises(DamagedCacheError, match="allows 40"):
+            list(loader)
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_skip_rate": 0.1}, {"max_skip_rate": 5, "skip_damaged": True}]
+)
+def test_a_limit_that_means_nothing_is_refused(dataset, options):
+    with pytest.raises(UsageError, match="max_skip_rate"):
+        Loader(dataset, **options)
