@@ -15,7 +15,7 @@ from speccache.errors import (
     UnusableCacheError,
 )
 from speccache.foreign.declared import Declared
-from speccache.foreign.reader import HOW_TO_MEND, ForeignReader
+from speccache.foreign.reader import HOW_TO_MEND, ForeignReader, explaining_lack_of_memory
 from speccache.foreign.values import find_faults, stored_columns
 from speccache.format.fields import columns_of
 from speccache.format.hashing import Digest, column_hashes, sample_hash
@@ -64,10 +64,12 @@ def validate_foreign(
     digest = Digest(reader.fields)
     for index in range(len(reader)):
         if cache.file_of(index) not in missing:
-            result.problems += _check_sample(reader, index, digest)
+            with explaining_lack_of_memory(reader.name):
+                result.problems += _check_sample(reader, index, digest)
         reporter.progress("validate", index + 1, len(reader), "samples")
     if reader.head is not None:
         result.problems += _check_head(reader)
+    result.warnings += reader.unread_warnings()
     result.problems = list(dict.fromkeys(result.problems))
     result.digest = digest.hexdigest() if result.valid else None
     return result
@@ -94,7 +96,8 @@ def _check_sample(reader: ForeignReader, index: int, digest: Digest) -> Iterator
 
 def _check_head(reader: ForeignReader) -> Iterator[Problem]:
     try:
-        tensors: Mapping[str, torch.Tensor] = reader.cache.read_head().tensors()
+        with explaining_lack_of_memory(f"the head in {reader.name}"):
+            tensors: Mapping[str, torch.Tensor] = reader.cache.read_head().tensors()
     except DamagedFileError as error:
         yield Problem(error.file, error.cause)
         return

@@ -105,7 +105,7 @@ class ExportSource:
                 "and this cache has the state before the final norm, but not the norm. "
                 "Give the target as --model."
             )
-        layers = f" (layers {spell_layers(self.dataset.layers)})" * bool(self.dataset.layers)
+        layers = f" (layers {spell_layers(self.dataset.layers)})" if self.dataset.layers else ""
         return (
             f"and this cache has only {', '.join(held)}{layers}. Capture with {alias} among "
             "--fields."

@@ -15,12 +15,12 @@ from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import format_named, is_foreign
 from speccache.foreign.opening import open_reader
-from speccache.foreign.reader import ForeignReader
+from speccache.foreign.reader import ForeignReader, explaining_lack_of_memory
 from speccache.format.codec import Codec
 from speccache.format.fields import Layer
 from speccache.reading.folder import OURS
 from speccache.reading.reader import Reader
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, name_some
 from speccache.storage import open_store
 from speccache.storage.locations import require_apart
 
@@ -59,37 +59,42 @@ def convert(
             raise UsageError(f"--{name.replace('_', '-')} has no effect with --to {to}.")
     for name in ("shard_tokens", "seq_length", "draft_vocab_size", "top_k"):
         value = (for_ours | for_others)[name]
-        if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
-            raise UsageError(f"--{name.replace('_', '-')} takes a number from 1 up, not {value!r}.")
+        if value is not None and not (
+            isinstance(value, numbers.Integral) and 0 < int(value) < 2**40
+        ):
+            raise UsageError(
+                f"--{name.replace('_', '-')} takes a number from 1 up to 2^40, not {value!r}."
+            )
     encoding = Codec.parse(codec or "raw")
     destination = os.fspath(destination)
     require_apart(open_store(source).address, open_store(destination).address)
 
-    reader = _open(source, said, listener)
-    chosen = choose_samples(samples, len(reader))
-    served = reader if model is None else WithModel(reader, os.fspath(model), listener)
-    selection = Selection(reader, choose_dataset(served, fields, layers), chosen)
-    if format is None:
-        report = convert_to_ours(
-            selection,
-            destination,
-            listener,
-            stored_only=fields is None,
-            max_reject_rate=said.max_reject_rate,
-            dry_run=dry_run,
-            codec=encoding,
-            shard_tokens=shard_tokens,
-        )
-    else:
-        report = convert_to_foreign(
-            selection,
-            destination,
-            format,
-            options,
-            listener,
-            stored_only=fields is None,
-            dry_run=dry_run,
-        )
+    with explaining_lack_of_memory(os.fspath(source)):
+        reader = _open(source, said, listener)
+        chosen = choose_samples(samples, len(reader))
+        served = reader if model is None else WithModel(reader, os.fspath(model), listener)
+        selection = Selection(reader, choose_dataset(served, fields, layers), chosen)
+        if format is None:
+            report = convert_to_ours(
+                selection,
+                destination,
+                listener,
+                stored_only=fields is None,
+                max_reject_rate=said.max_reject_rate,
+                dry_run=dry_run,
+                codec=encoding,
+                shard_tokens=shard_tokens,
+            )
+        else:
+            report = convert_to_foreign(
+                selection,
+                destination,
+                format,
+                options,
+                listener,
+                stored_only=fields is None,
+                dry_run=dry_run,
+            )
     return report | {
         "path": destination,
         "from": reader.format,
@@ -105,6 +110,8 @@ def _open(source: str | os.PathLike[str], declared: Declared, reporter: Reporter
     # Unlike a Dataset, this goes on where files are missing: their samples are rejected.
     reader = ForeignReader(source, declared, reporter)
     reader.admit()
+    if files := reader.cache.unread_files:
+        reporter.warn(f"The tensors of {name_some(files, 4)} are in no sample, and are left out.")
     return reader
 
 

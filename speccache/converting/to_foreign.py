@@ -17,11 +17,13 @@ from speccache.errors import (
     PreflightError,
     UsageError,
 )
+from speccache.foreign.finding import installed_formats
 from speccache.foreign.interface import ForeignFormat
 from speccache.foreign.record import RECORD, ExportRecord, read_record
 from speccache.format import paths
 from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
+from speccache.reading.folder import OURS
 from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.preflight import HARMLESS
@@ -116,7 +118,11 @@ def _make_export(
     selection: Selection, format: ForeignFormat[Export], options: ExportOptions
 ) -> Export:
     if format.export is None:
-        raise UsageError(f"The format {format.name} can be read, but not written.")
+        names = [name for name, other in installed_formats().items() if other.export]
+        raise UsageError(
+            f"The format {format.name} can be read, but not written. Choose among: "
+            f"{', '.join([OURS, *names])}."
+        )
     for name, value in dataclasses.asdict(options).items():
         if value is not None and name not in ("pad_id", *format.export.options):
             raise UsageError(f"--{name.replace('_', '-')} has no effect with --to {format.name}.")

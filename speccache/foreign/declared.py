@@ -88,7 +88,7 @@ def parse_layers(given: Iterable[Layer] | str, flag: str) -> tuple[Layer, ...]:
     except (TypeError, ValueError):
         layers = ()
     distinct = 0 < len(layers) == len(set(layers))
-    if not distinct or any(layer != "final" and layer < -1 for layer in layers):
+    if not distinct or any(layer != "final" and not -1 <= layer < 2**31 for layer in layers):
         raise UsageError(
             f"{flag} takes a list like 1,8,14, with each layer once, not {given!r}. Layer i is the "
             "output of decoder layer i, from 0; -1 is the embedding's output, and final the state "

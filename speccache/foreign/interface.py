@@ -42,6 +42,8 @@ class ForeignCache(ABC):
     origin: Mapping[str, str] = {}
     #: What the files say of how they were made, under the names of a capture's identity.
     identity: Mapping[str, JsonValue] = {}
+    #: Files with tensors that belong to no sample, such as a draft's vocabulary. `convert` warns.
+    unread_files: Sequence[str] = ()
     #: Why too much is lost to serve the rest. `validate` and `inspect` go on.
     refusal: str | None = None
     #: Whether neighbouring samples share the cost of a read, so that one thread should scan them.
@@ -53,6 +55,8 @@ class ForeignCache(ABC):
         self.omissions: list[Problem] = []
         #: What the user should know before trusting the samples.
         self.warnings: list[str] = []
+        #: The keys of stored tensors that no field holds. `read` adds those that it meets.
+        self.unread: set[str] = set()
 
     @abstractmethod
     def file_of(self, sample: int) -> str:

@@ -13,7 +13,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError, Problem, UsageError
+from speccache.errors import (
+    WHOLE_CACHE,
+    DamagedCacheError,
+    DamagedFileError,
+    Problem,
+    SpeccacheError,
+    UsageError,
+)
 from speccache.foreign.counting import count_lengths
 from speccache.foreign.declared import Declared, spell_layers
 from speccache.foreign.finding import open_foreign
@@ -32,7 +39,7 @@ from speccache.writing.recipe import Recipe
 
 HOW_TO_MEND = (
     "Restore the files from a copy, or have the tool that wrote them write them again. "
-    "`speccache convert` keeps the sound samples and lists the others."
+    "`speccache convert` keeps the valid samples and lists the others."
 )
 _ALL = slice(None)
 # Rounding, and lossy compression, can lift a certain token a little over 0.
@@ -43,7 +50,10 @@ class ForeignReader(Reader):
     def __init__(
         self, path: str | os.PathLike[str], declared: Declared, reporter: Reporter | None = None
     ) -> None:
-        self.format, self.cache = open_foreign(path, declared, reporter or Reporter())
+        with explaining_lack_of_memory(os.fspath(path)):
+            self.format, self.cache = open_foreign(path, declared, reporter or Reporter())
+        #: The unread tensors that were warned of. None until `admit`, for a caller that lists them.
+        self._warned_of: set[str] | None = None
         self.folder = self.cache.folder
         self.name, self.head = self.folder.name, self.cache.head
         self.fields = Recipe(self.cache.fields, {}, target=self.cache.target).stored_fields()
@@ -98,18 +108,23 @@ class ForeignReader(Reader):
         """Refuse a cache that has lost too much, or else warn of what it lacks."""
         if self.cache.refusal:
             raise DamagedCacheError(self.cache.refusal)
+        self._warned_of = set(self.cache.unread)
         for warning in self.warnings():
             self.folder.reporter.warn(warning)
 
     def warnings(self) -> list[str]:
-        omissions = self.cache.omissions
-        if not omissions:
-            return self.cache.warnings
-        return [
-            *self.cache.warnings,
-            f"{self.name} has {len(omissions):,} gaps or bad records, which are left out. The "
-            f"first: {omissions[0]}. `speccache validate` lists all.",
-        ]
+        warnings = [*self.cache.warnings, *self.unread_warnings()]
+        if omissions := self.cache.omissions:
+            warnings.append(
+                f"{self.name} has {len(omissions):,} gaps or bad records, which are left out. The "
+                f"first: {omissions[0]}. `speccache validate` lists all."
+            )
+        return warnings
+
+    def unread_warnings(self, known: Collection[str] = ()) -> list[str]:
+        names = ", ".join(sorted(self.cache.unread.difference(known)))
+        warning = f"{self.name} has tensors that speccache does not read, and leaves out: {names}."
+        return [warning] if names else []
 
     def __len__(self) -> int:
         return len(self.cache.ids)
@@ -165,9 +180,17 @@ class ForeignReader(Reader):
         """Return stored fields with all their slots. Damage raises DamagedFileError."""
         file = self.cache.file_of(index)
         try:
-            given = self.cache.read(index, names, tokens)
+            with explaining_lack_of_memory(f"{self.name}/{file}"):
+                given = self.cache.read(index, names, tokens)
         except (FileNotFoundError, IsADirectoryError):
+            # Some libraries say so of any file that they cannot open.
+            if (self.folder.path / file).is_file():
+                raise
             raise DamagedFileError(file, "is missing") from None
+        if self._warned_of is not None and len(self.cache.unread) > len(self._warned_of):
+            known, self._warned_of = self._warned_of, set(self.cache.unread)
+            for warning in self.unread_warnings(known):
+                self.folder.reporter.warn(warning)
         sample = {name: given[name] for name in ("input_ids", "loss_mask", *names)}
         count = len(sample["input_ids"])
         if not count and tokens == _ALL:
@@ -198,7 +221,7 @@ class ForeignReader(Reader):
                 f"{self.name} does not carry the target's head. `speccache convert` with --model "
                 "makes a cache that does."
             )
-        with self.explaining():
+        with self.explaining(), explaining_lack_of_memory(f"the head in {self.name}"):
             return self.cache.read_head()
 
     @contextlib.contextmanager
@@ -224,6 +247,17 @@ class ForeignReader(Reader):
             local_cache = str(Path(declared.local_cache).expanduser().absolute())
             declared = dataclasses.replace(declared, local_cache=local_cache)
         return _reopen, (self.folder.path, declared, self.digest)
+
+
+@contextlib.contextmanager
+def explaining_lack_of_memory(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise SpeccacheError(
+            f"There is too little memory to read {what}, which says nothing about its bytes. Free "
+            "some memory or raise the limit (ulimit -v), and try again."
+        ) from None
 
 
 def damage_error(folder: ForeignFolder, file: str, cause: str) -> DamagedCacheError:

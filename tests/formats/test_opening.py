@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import speccache
 from speccache import UsageError
+from speccache.plugin import DamagedFileError
 from speccache_peers.formats import torch_files, writing
 from tests.formats.helpers import (
     DECLARED,
@@ -179,11 +180,11 @@ def test_only_unreadable_samples_are_counted_again(tmp_path, monkeypatch):
     _, theirs = write_peers(tmp_path, "specforge", [3, 4, 5])
     loads, failing, load = [], {"data_1.ckpt"}, torch_files._load
 
-    def flaky_load(path, whole):
+    def flaky_load(path, name, whole):
         loads.append(path.name)
         if path.name in failing:
-            raise OSError("Input/output error")
-        return load(path, whole)
+            raise DamagedFileError(name, "is truncated")
+        return load(path, name, whole)
 
     monkeypatch.setattr(torch_files, "_load", flaky_load)
     monkeypatch.setattr("speccache.foreign.counting._SCAN_BLOCK", 2)

@@ -135,7 +135,7 @@ def test_a_rank_takes_over_from_one_that_was_killed(tmp_path):
         "import os, sys, pathlib; dump = pathlib.Path(sys.argv[1]); "
         "said = Declared(local_cache=sys.argv[2]); "
         "ForeignFolder('', dump, said).derive("
-        "'modelopt-sparse-1', ['a.jsonl'], lambda out: os._exit(9))"
+        "'modelopt-sparse-2', ['a.jsonl'], lambda out: os._exit(9))"
     )
     with python("-c", dying, tmp_path / "dump", tmp_path / "decoded") as process:
         finish(process, 9)

@@ -170,7 +170,7 @@ def test_speculators_vocabulary(cache, export):
     folder = export("speculators", draft_vocab_size=8)
     counts = torch.load(folder / "token_freq.pt", weights_only=True)
     rebuilt = build_vocab_mappings_from_distribution(counts, 8, VOCABULARY)
-    stored = [torch.from_numpy(np.load(folder / f"{name}.npy")) for name in ("d2t", "t2d")]
+    stored = [torch.from_numpy(np.load(folder / f"{name}-8.npy")) for name in ("d2t", "t2d")]
     for maps in (rebuilt, stored):
         assert_maps_the_most_frequent_tokens(cache, *maps)
 

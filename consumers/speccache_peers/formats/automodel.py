@@ -20,10 +20,12 @@ from speccache.plugin import (
     Problem,
     TargetInfo,
     TokenizerInfo,
+    UnusableCacheError,
 )
 from speccache_peers.formats.reading import (
     FloatType,
     Layer,
+    first_readable,
     hidden_fields,
     read_document,
     require_files,
@@ -41,6 +43,8 @@ KEYS = {"aux_hidden": "target_hidden_states", "last_hidden": "target_last_hidden
 #: In the metadata of a shard that we wrote: each row's tokens, which the format does not hold.
 LENGTHS = "speccache.lengths"
 
+_SHARD_KEYS = ("input_ids", "loss_mask", *KEYS.values())
+_WEIGHT_KEYS = ("embed_tokens.weight", "lm_head.weight")
 _SHARD = re.compile(r"shard-[0-9]{6}\.safetensors")
 # The families whose logits are known to be the head's product alone, which is all that is stored.
 _PLAIN_HEAD = re.compile(
@@ -108,6 +112,7 @@ class Cache(ForeignCache):
             Problem(name, f"is not counted in {MANIFEST}") for name in sorted(strays)
         ]
         self.files = [MANIFEST, *shards]
+        self.unread.update(_require_known_keys(folder, shards, _SHARD_KEYS) - {*_SHARD_KEYS})
         origin = {"model": manifest.target_model, "data": manifest.train_data_path}
         self.origin = {name: str(value) for name, value in origin.items() if value}
         identity = {
@@ -126,6 +131,8 @@ class Cache(ForeignCache):
             self.omissions.append(Problem(WEIGHTS, "is missing, and with it the target's head"))
         else:
             self.files.append(WEIGHTS)
+            with contextlib.suppress(DamagedFileError), open_tensors(folder.path, WEIGHTS) as file:
+                self.unread.update({*file.keys()} - {*_WEIGHT_KEYS})
             if not _PLAIN_HEAD.fullmatch(self.target.model_type):
                 self.warnings.append(
                     f"A {self.target.model_type} model may scale, cap or bias its logits, which "
@@ -170,7 +177,7 @@ class Cache(ForeignCache):
                 break
             with (
                 contextlib.suppress(DamagedFileError),
-                open_tensors(self.folder.path, self.file_of(start)) as shard,
+                open_tensors(self.folder.path, self.file_of(start), *_SHARD_KEYS) as shard,
             ):
                 rows += [self._padded_tokens(shard, sample) for sample in range(start, stop)]
         return rows
@@ -182,7 +189,8 @@ class Cache(ForeignCache):
         self, sample: int, names: Collection[str], tokens: slice
     ) -> Mapping[str, torch.Tensor]:
         file, row = self.file_of(sample), sample % self._manifest.shard_size
-        with open_tensors(self.folder.path, file) as shard:
+        with open_tensors(self.folder.path, file, *_SHARD_KEYS) as shard:
+            self.unread.update({*shard.keys()} - {*_SHARD_KEYS})
             padded = self._padded_tokens(shard, sample)
             start, stop, _ = tokens.indices(self._length(shard, sample, padded))
             rows = slice(start, max(start, stop))
@@ -224,8 +232,8 @@ class Cache(ForeignCache):
 
     def read_head(self) -> Head:
         assert self.head is not None
-        with open_tensors(self.folder.path, WEIGHTS) as file:
-            embedding, weight = map(file.get_tensor, ("embed_tokens.weight", "lm_head.weight"))
+        with open_tensors(self.folder.path, WEIGHTS, *_WEIGHT_KEYS) as file:
+            embedding, weight = map(file.get_tensor, _WEIGHT_KEYS)
             shape = (self._manifest.target_vocab_size, self._manifest.hidden_size)
             if not embedding.shape == weight.shape == shape:
                 raise DamagedFileError(WEIGHTS, f"does not hold two matrices of {list(shape)}")
@@ -243,13 +251,31 @@ def _closing_run(row: dict[str, torch.Tensor]) -> tuple[int, int]:
     return token, len(row["input_ids"]) - unpadded_length(row, token)
 
 
+def _require_known_keys(
+    folder: ForeignFolder, shards: list[str], keys: tuple[str, ...]
+) -> set[str]:
+    """Refuse shards of another tool, and return the keys of one. Damage is left to the reads."""
+
+    def read_keys(number: int) -> set[str]:
+        with open_tensors(folder.path, shards[number], *keys) as shard:
+            return set(shard.keys())
+
+    try:
+        return first_readable(folder, len(shards), read_keys)
+    except UnusableCacheError:
+        return set()
+
+
 def _read_manifest(folder: ForeignFolder) -> _Manifest:
     unfinished = IncompleteCacheError(
         f"{folder.name} is an incomplete Automodel cache: its {MANIFEST} is missing or says "
         "`complete: false`. Run Automodel's precompute again, so that it finishes."
     )
     if not (folder.path / MANIFEST).exists():
-        require_files(folder, list(filter(_SHARD.fullmatch, folder.glance)), "Automodel cache")
+        shards = list(filter(_SHARD.fullmatch, folder.glance))
+        require_files(folder, shards, "Automodel cache")
+        # Its DSpark and EAGLE-3 caches share these keys.
+        _require_known_keys(folder, shards, ("input_ids", "loss_mask"))
         raise unfinished
     kind = read_document(folder, MANIFEST, _Kind, json.loads)
     if kind.aux_layer_ids is not None:

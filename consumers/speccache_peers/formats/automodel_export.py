@@ -58,6 +58,13 @@ class _Sharded(Export):
             f"Automodel's recipe must have seq_length {self._length}; --seq-length gives another."
         )
 
+    def _warn_of_head(self, *kept: str) -> None:
+        if lost := sorted(self.source.dataset.head.tensors().keys() - set(kept)):
+            self.warnings.append(
+                f"--to {self.source.to} does not hold, and so leaves out, these tensors of the "
+                f"target's head: {', '.join(lost)}."
+            )
+
     @abstractmethod
     def _arrange(self, sample: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return a sample's row by key. Where a tensor ends early, the rest is zero."""
@@ -122,6 +129,7 @@ class DSpark(_Sharded):
             KEYS["last_hidden"]: (self._dtype, (length, self._target.hidden_size)),
         }
         self.declared = {"pad_id": self._pad_id}
+        self._warn_of_head("embedding.weight", "head.weight")
         scales = {head.hidden_divisor, head.logit_multiplier, head.logit_divisor}
         if scales != {1} or head.soft_cap or source.dataset.head.bias is not None:
             self.warnings.append(
@@ -191,6 +199,7 @@ class Eagle3(_Sharded):
                 else {"target_probs": (self._dtype, (length, size))}
             ),
         }
+        self._warn_of_head("embedding.weight")
         self.notes.append(
             f"The draft's vocabulary has {size:,} tokens; --draft-vocab-size gives another."
         )

@@ -140,7 +140,7 @@ class Cache(ForeignCache):
         start, stop, _ = tokens.indices(self.lengths[sample])
         values = {}
         with (self.folder.path / name).open("rb") as file:
-            for key in ("input_ids", "loss_mask", *names):
+            for key in ("input_ids", "attention_mask", "loss_mask", *names):
                 size, dtype = self._token_bytes[key], _BLOCKS[key]
                 block = torch.empty(
                     (max(0, stop - start), size // dtype.itemsize), dtype=dtype, device="cpu"
@@ -152,6 +152,9 @@ class Cache(ForeignCache):
                 ):
                     raise truncated
                 values[key] = block
+        # DeepSpec stores no padding, so as a rule this mask says nothing.
+        if not values.pop("attention_mask").all():
+            self.unread.add("attention_mask")
         if "aux_hidden" in values:
             values["aux_hidden"] = split_layers(name, values["aux_hidden"], len(self._layers))
         return values | token_fields(name, values["input_ids"][:, 0], values["loss_mask"][:, 0])

@@ -26,10 +26,15 @@ from speccache.plugin import (
 from speccache_peers.formats.distillkit_codec import Config, decode_values, unpack_bits
 from speccache_peers.formats.parquet_rows import ParquetRows
 from speccache_peers.formats.reading import (
+    UnknownKindError,
     first_readable,
     gap_problem,
     gaps,
+    is_system_error,
+    not_recognised,
+    numeric_columns,
     read_document,
+    require_file,
     require_files,
     token_fields,
     topk_fields,
@@ -57,12 +62,10 @@ def recognizes(folder: ForeignFolder) -> bool:
 
 def _footer(folder: ForeignFolder, name: str) -> Any:
     try:
-        if not (folder.path / name).is_file():
-            raise FileNotFoundError("no such file")
-        return pq.read_metadata(folder.path / name)
-    except PermissionError:
-        raise
+        return pq.read_metadata(require_file(folder.path, name))
     except (pa.ArrowException, OSError) as error:
+        if is_system_error(error):
+            raise
         raise DamagedFileError(name, f"is truncated or damaged ({str(error).strip()})") from None
 
 
@@ -123,22 +126,27 @@ class Cache(ForeignCache):
 
     def _list_row_groups(self) -> tuple[str, str]:
         """List the readable files' row groups, and return the columns that they have."""
-        wanted, damaged = None, []
+        wanted, damaged, unknown = None, [], None
         for name in self.files:
             try:
                 footer = _footer(self.folder, name)
-                columns = set(footer.schema.to_arrow_schema().names)
+                schema = footer.schema.to_arrow_schema()
+                columns = set(schema.names)
                 self._refuse_unsupported(columns)
                 wanted = wanted or next((c for c in (PACKED, _PLAIN) if columns >= set(c)), None)
                 if wanted is None or not columns >= {"input_ids", *wanted}:
-                    raise DamagedFileError(name, "lacks the columns of tokens and top-k rows")
+                    raise UnknownKindError(name, f"has the columns {', '.join(schema.names)}")
+                self.unread.update(numeric_columns(schema) - {"input_ids", *wanted})
             except DamagedFileError as error:
+                unknown = error if isinstance(error, UnknownKindError) else unknown
                 damaged.append(Problem(error.file, error.cause))
                 continue
             for group in range(footer.num_row_groups):
                 self._groups.append((name, group))
                 self._starts.append(self._starts[-1] + footer.row_group(group).num_rows)
         self.omissions += damaged
+        if unknown and not self._groups:
+            raise not_recognised(self.folder, unknown)
         if wanted is None or not self._starts[-1]:
             first = f" {damaged[0]}." if damaged else ""
             raise UnusableCacheError(
@@ -174,7 +182,9 @@ class Cache(ForeignCache):
 
     def _plain_width(self, sample: int) -> int:
         place = self._place(sample)
-        width = _matrix(place[0], self._values.row(*place)[_PLAIN[0]], None).shape[1]
+        row = self._values.row(*place)
+        width = _matrix(place[0], row[_PLAIN[0]], None).shape[1]
+        _matrix(place[0], row[_PLAIN[1]], width, "f")
         if not 0 < width < 1 << 16:
             raise DamagedFileError(place[0], f"has top-k rows of {width} slots")
         return int(width)
@@ -224,14 +234,14 @@ class Cache(ForeignCache):
 
 def _flattened(name: str, lists: Any) -> Any:
     if not hasattr(lists.type, "value_type") or not hasattr(lists, "flatten") or lists.null_count:
-        raise DamagedFileError(name, f"has nulls or {lists.type} where lists should be")
+        raise UnknownKindError(name, f"has nulls or {lists.type} where lists should be")
     return lists.flatten()
 
 
 def _numbers(name: str, array: Any, kinds: str) -> NDArray[Any]:
     numbers: NDArray[Any] = array.to_numpy(zero_copy_only=False)
     if array.null_count or numbers.dtype.kind not in kinds:
-        raise DamagedFileError(name, f"has nulls, or values of the wrong type {array.type}")
+        raise UnknownKindError(name, f"has nulls, or values of the wrong type {array.type}")
     return numbers
 
 

@@ -10,7 +10,13 @@ import torch
 from speccache import UsageError
 from speccache.plugin import DamagedFileError, Export, ExportSource, ForeignFolder, Part
 from speccache_peers.formats import writing
-from speccache_peers.formats.reading import Layer, first_readable, require_files, starts_with_any_of
+from speccache_peers.formats.reading import (
+    Layer,
+    first_readable,
+    require_files,
+    starts_with_any_of,
+    vocabulary_files,
+)
 from speccache_peers.formats.torch_files import SampleFile, TorchFilesCache
 
 _PRENORM = "hidden_states_prenorm"
@@ -40,6 +46,8 @@ def _in_files_order(layers: tuple[Layer, ...]) -> list[Layer]:
 
 
 class Cache(TorchFilesCache):
+    other_keys = (_PRENORM,)
+
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         self.files = [
@@ -51,6 +59,7 @@ class Cache(TorchFilesCache):
             self.ids = [unquote(name.rpartition("+")[2]) for name in self.ids]
         first = first_readable(folder, len(self.files), self._load_sample)
         self._flag = _flag(first)
+        self.unread_files = vocabulary_files(folder)
         # Only a dump that is warned of below may go without.
         self.has_optional_mask = not first.has("loss_mask")
         prenorm = self._is_prenorm(first)
@@ -70,15 +79,15 @@ class Cache(TorchFilesCache):
 
     def _load_sample(self, sample: int) -> SampleFile:
         file = self.load(sample)
-        file.require_live("hidden_states")
+        keys = {"aux": "aux_hidden_states"} if file.has("aux_hidden_states") else {}
+        file.require_layout(keys | {"last": "hidden_states"}, needs_mask=False)
         return file
 
     def _is_prenorm(self, first: SampleFile) -> bool:
         script = self.folder.declared.source_format
         if self._flag is None and script is None:
-            layers = " It also needs --source-layers." * (
-                first.has("aux_hidden_states") and not self.folder.declared.source_layers
-            )
+            lacks_layers = first.has("aux_hidden_states") and not self.folder.declared.source_layers
+            layers = " It also needs --source-layers." if lacks_layers else ""
             raise UsageError(
                 f"{self.folder.name} is a ModelOpt dump, and its files do not say which script "
                 "wrote them. Give --from modelopt for the Transformers or TensorRT-LLM script, "

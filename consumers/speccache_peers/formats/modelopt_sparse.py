@@ -31,7 +31,7 @@ def recognizes(folder: ForeignFolder) -> bool:
 
 def _mentions_a_policy(path: Path) -> bool:
     text = ""
-    with contextlib.suppress(OSError, EOFError, zlib.error, UnicodeError):
+    with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error, UnicodeError):
         if path.is_file():
             with path.open("rb") as file:
                 stream = open_text(open_shard(file), escape_bad_bytes=True)
@@ -62,6 +62,7 @@ class Cache(ForeignCache):
         self.ids, self.sources = summary.ids, summary.sources
         self.lengths = self._decoded.index["length"].astype(np.int64)
         self.omissions += summary.problems
+        self.unread.update(summary.unread)
         policy = {"temperature": declared.source_temperature, "top_p": declared.source_top_p}
         stated = {name: value for name, value in policy.items() if value is not None}
         self.fields = topk_fields(summary.width, {"kind": "policy", "rows": "supervised", **stated})

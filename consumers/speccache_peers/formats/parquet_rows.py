@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from speccache.plugin import DamagedFileError
+from speccache_peers.formats.reading import is_system_error
 
 _KEPT_BATCHES = 8
 
@@ -56,7 +57,7 @@ class ParquetRows:
                 yield from file.iter_batches(
                     self._batch_rows, [group], self._columns, use_threads=False
                 )
-        except (PermissionError, FileNotFoundError):
-            raise
         except (pa.ArrowException, OSError) as error:
+            if is_system_error(error) or isinstance(error, FileNotFoundError):
+                raise
             raise DamagedFileError(name, f"is damaged ({str(error).strip()})") from None

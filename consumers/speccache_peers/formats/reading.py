@@ -1,11 +1,15 @@
 """What the readers of several formats share."""
 
+import errno
 import itertools
+import re
+import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+import pyarrow as pa
 import pydantic
 import torch
 
@@ -21,24 +25,80 @@ FLOAT_TYPES: dict[torch.dtype, FloatType] = {
 }
 _MAX_DOCUMENT_CHARACTERS = 1 << 26
 _MOST_TRIES = 64
+_VOCABULARY_FILE = re.compile(r"(.*/)?((d2t|t2d)(-[0-9]+)?\.(pt|npy)|vocab_mapping\.pt)")
+# What pydantic finds in a document of another tool or version, as against a wrong value.
+_OTHER_SCHEMA = ("missing", "literal_error", "model_type")
 
 Result = TypeVar("Result")
 Document = TypeVar("Document", bound=pydantic.BaseModel)
 
 
+class UnknownKindError(DamagedFileError):
+    """An intact file that does not hold what the format does.
+
+    Among samples that can be read it is one bad sample. Otherwise the folder is of another format.
+    """
+
+    def __init__(self, file: str, cause: str) -> None:
+        super().__init__(file, f"is not recognised: it {cause}")
+
+
+def not_recognised(folder: ForeignFolder, error: UnknownKindError) -> NotACacheError:
+    return NotACacheError(
+        f"{folder.name}/{error.file} {error.cause}. The file can be read, but it is of a tool or a "
+        "version that speccache does not know. Check the path and --from, or capture the same "
+        "data with `speccache capture`."
+    )
+
+
+def is_system_error(error: BaseException) -> bool:
+    """Whether a read failed for a reason of the machine's, which says nothing about the bytes.
+
+    Parsers raise OSError for bad bytes too, but without a number.
+    """
+    if isinstance(error, OSError):
+        return error.errno not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+    return isinstance(error, MemoryError)
+
+
+def require_file(folder: Path, name: str) -> Path:
+    """Unlike `Path.is_file`, this never takes a file that cannot be reached for a missing one."""
+    try:
+        if stat.S_ISREG((folder / name).stat().st_mode):
+            return folder / name
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    raise DamagedFileError(name, "is missing")
+
+
+def vocabulary_files(folder: ForeignFolder) -> list[str]:
+    return sorted(filter(_VOCABULARY_FILE.fullmatch, folder.glance))
+
+
+def numeric_columns(schema: Any) -> set[str]:
+    """Name the columns of an Arrow schema that hold numbers, or lists of them to any depth."""
+
+    def is_numeric(kind: Any) -> bool:
+        children = [kind.field(number).type for number in range(kind.num_fields)]
+        return pa.types.is_primitive(kind) or any(map(is_numeric, children))
+
+    return {field.name for field in schema if is_numeric(field.type)}
+
+
 def read_document(
     folder: ForeignFolder, name: str, kind: type[Document], parse: Callable[[str], Any]
 ) -> Document:
-    if not (folder.path / name).is_file():
-        raise DamagedFileError(name, "is missing")
     try:
-        with (folder.path / name).open("rb") as file:
+        with require_file(folder.path, name).open("rb") as file:
             text = open_text(file).read(_MAX_DOCUMENT_CHARACTERS)
         return kind.model_validate(parse(text))
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"])) or "its content"
-        raise DamagedFileError(name, f"does not fit the format ({place}: {fault['msg']})") from None
+        cause = f"does not fit the format ({place}: {fault['msg']})"
+        if fault["type"] in _OTHER_SCHEMA:
+            raise not_recognised(folder, UnknownKindError(name, cause)) from None
+        raise DamagedFileError(name, cause) from None
     except (ValueError, RecursionError) as error:
         raise DamagedFileError(name, f"cannot be parsed ({error})") from None
 
@@ -59,12 +119,16 @@ def require_files(folder: ForeignFolder, files: Sequence[str], what: str) -> Non
 
 def first_readable(folder: ForeignFolder, count: int, read: Callable[[int], Result]) -> Result:
     """Read a sample that shows the cache's shapes. A damaged one must not hide the others."""
-    problems = []
+    problems, unknown = [], None
     for sample in range(0, count, -(-count // _MOST_TRIES)):
         try:
             return read(sample)
+        except UnknownKindError as error:
+            unknown = unknown or error
         except DamagedFileError as error:
             problems.append(Problem(error.file, error.cause))
+    if unknown:
+        raise not_recognised(folder, unknown)
     raise UnusableCacheError(
         f"None of the {len(problems)} samples tried in {folder.name} can be read. The first: "
         f"{problems[0]}. Restore the files, or check --from.",
@@ -107,8 +171,9 @@ def hidden_fields(
         )
         return aux + ([Field(name=last, dtype=dtype, shape=(width,))] if last else [])
     except pydantic.ValidationError as error:
-        raise DamagedFileError(
-            ".", f"has states that no cache can hold: {error.errors()[0]['msg']}"
+        raise UsageError(
+            f"No cache can hold states that are {width} wide, with the layers {list(layers)}: "
+            f"{error.errors()[0]['msg']}. Check the path and --source-layers."
         ) from None
 
 
@@ -121,7 +186,7 @@ def topk_fields(width: int, attributes: dict[str, Any]) -> list[Field]:
 
 def float_type(file: str, states: torch.Tensor) -> FloatType:
     if states.dtype not in FLOAT_TYPES:
-        raise DamagedFileError(file, f"has {states.dtype} states, not bf16, fp16 or fp32")
+        raise UnknownKindError(file, f"has {states.dtype} states, not bf16, fp16 or fp32")
     return FLOAT_TYPES[states.dtype]
 
 
@@ -130,8 +195,8 @@ def token_fields(
 ) -> dict[str, torch.Tensor]:
     """Return copies of stored ids and a mask in our dtypes. No mask supervises every token."""
     if ids.dim() != 1 or ids.is_floating_point() or ids.is_complex():
-        raise DamagedFileError(
-            file, f"input_ids is {ids.dtype} {list(ids.shape)}, not integers [T]"
+        raise UnknownKindError(
+            file, f"has input_ids of {ids.dtype} {list(ids.shape)}, not integers [T]"
         )
     if mask is None:
         mask = torch.ones(len(ids), dtype=torch.bool, device="cpu")
@@ -162,11 +227,11 @@ def split_layers(file: str, flat: torch.Tensor, count: int) -> torch.Tensor:
 
 def gaps(numbers: Iterable[int], stop: int = 0) -> Iterator[tuple[int, int]]:
     """Yield the first and last of each run of numbers, from 0 and up to `stop`, that is absent."""
-    for before, after in itertools.pairwise([-1, *sorted({*numbers, stop})]):
+    for before, after in itertools.pairwise([-1, *sorted(set(numbers)), stop]):
         if after - before > 1:
             yield before + 1, after - 1
 
 
 def gap_problem(file: str, first: int, last: int) -> Problem:
-    more = f", as are the {last - first:,} after it" * (last > first)
+    more = f", as are the {last - first:,} after it" if last > first else ""
     return Problem(file, f"is missing{more}: a gap in the samples' numbers")

@@ -13,7 +13,13 @@ import numpy as np
 import xxhash
 
 from speccache.plugin import DamagedFileError, ForeignFolder, Problem, UnusableCacheError, open_text
-from speccache_peers.formats.sparse_records import BadRecordError, Record, parse_record
+from speccache_peers.formats.reading import UnknownKindError, not_recognised, require_file
+from speccache_peers.formats.sparse_records import (
+    BadRecordError,
+    Record,
+    UnknownRecordError,
+    parse_record,
+)
 
 _VALUES, _INDEX, _SUMMARY = "values.bin", "index.npy", "summary.json"
 _ENTRY = np.dtype(
@@ -37,6 +43,10 @@ class Summary:
     bad_records: list[tuple[str, str]] = field(default_factory=list)
     damaged_shards: list[tuple[str, str]] = field(default_factory=list)
     cut_records: list[tuple[str, str]] = field(default_factory=list)
+    #: Each shard's first bad record that is whole JSON of another kind.
+    unknown_records: list[tuple[str, str]] = field(default_factory=list)
+    #: The keys of lists that no field holds.
+    unread: list[str] = field(default_factory=list)
 
     @property
     def problems(self) -> list[Problem]:
@@ -47,6 +57,8 @@ class Summary:
         records, damaged = bad + len(self.ids), len(self.damaged_shards)
         if self.ids and bad / records <= rate and damaged / self.shards <= rate:
             return
+        if self.unknown_records and not self.ids:
+            raise not_recognised(folder, UnknownKindError(*self.unknown_records[0]))
         problems = self.problems
         listed = "".join(f"\n  {problem}" for problem in problems[:_LISTED])
         remedy = (
@@ -68,7 +80,7 @@ class Decoded:
 
     def __init__(self, folder: ForeignFolder, shards: Sequence[str]) -> None:
         self._path = folder.derive(
-            "modelopt-sparse-1", shards, lambda out: _decode(folder, shards, out)
+            "modelopt-sparse-2", shards, lambda out: _decode(folder, shards, out)
         )
         try:
             self.summary = _load_summary(self._path / _SUMMARY)
@@ -117,7 +129,9 @@ def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
         for number, name in enumerate(shards):
             found, entries = Summary(1), bytearray()
             try:
-                for line, record, position in _records(folder.path / name, name, found):
+                for line, record, position in _records(
+                    require_file(folder.path, name), name, found
+                ):
                     _count(found, record, name, line)
                     arrays = (record.input_ids, record.counts, record.token_ids, record.logprobs)
                     data = b"".join(array.tobytes() for array in arrays)
@@ -149,8 +163,8 @@ def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
 
 def _records(path: Path, name: str, found: Summary) -> Iterator[tuple[int, Record, int]]:
     """Yield each sound record with its line's number and the bytes read, and list the others."""
-    if not path.is_file() or (name.endswith(".gz") and not path.stat().st_size):
-        raise DamagedFileError(name, "is empty or missing")
+    if name.endswith(".gz") and not path.stat().st_size:
+        raise DamagedFileError(name, "is empty")
     with path.open("rb") as file:
         text = open_text(open_shard(file), escape_bad_bytes=True)
         for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_CHARACTERS), ""), 1):
@@ -164,6 +178,8 @@ def _records(path: Path, name: str, found: Summary) -> Iterator[tuple[int, Recor
                     yield number, parse_record(line), file.tell()
                 except BadRecordError as error:
                     found.bad_records.append((name, f"line {number} {error}"))
+                    if isinstance(error, UnknownRecordError) and not found.unknown_records:
+                        found.unknown_records.append((name, f"{error} in line {number}"))
 
 
 def _count(found: Summary, record: Record, name: str, line: int) -> None:
@@ -172,6 +188,7 @@ def _count(found: Summary, record: Record, name: str, line: int) -> None:
     found.width = max(found.width, record.width)
     found.rows += len(record.counts)
     found.mass += float(np.exp(record.logprobs).sum(dtype=np.float64))
+    found.unread += record.unread.difference(found.unread)
     if record.was_cut:
         found.cut_records.append((name, f"line {line}"))
 

@@ -19,6 +19,10 @@ class BadRecordError(ValueError):
     pass
 
 
+class UnknownRecordError(BadRecordError):
+    """Whole JSON, of another kind."""
+
+
 @dataclass(frozen=True)
 class Record:
     id: str | None
@@ -33,6 +37,8 @@ class Record:
     width: int
     #: Whether its three lists differed in length, so that the shortest decided.
     was_cut: bool
+    #: Its other members that are lists.
+    unread: frozenset[str]
 
 
 def parse_record(line: str) -> Record:
@@ -41,10 +47,10 @@ def parse_record(line: str) -> Record:
     except (ValueError, RecursionError) as error:
         raise BadRecordError(f"is not JSON ({getattr(error, 'msg', 'too large')})") from None
     if not isinstance(members, dict):
-        raise BadRecordError("is no JSON object")
+        raise UnknownRecordError("is no JSON object")
     for name in _LISTS:
         if not isinstance(members.get(name), list):
-            raise BadRecordError(f"has no list {name}")
+            raise UnknownRecordError(f"has no list {name}")
     lengths = [len(members[name]) for name in _LISTS[1:]]
     prompt = members["prompt_ids"]
     # Without a prompt, no position came before the first token, so it stands in for one.
@@ -82,6 +88,7 @@ def parse_record(line: str) -> Record:
         logprobs=values,
         width=max(widths),
         was_cut=len(set(lengths)) > 1,
+        unread=frozenset(k for k, v in members.items() if isinstance(v, list)) - {*_LISTS},
     )
 
 

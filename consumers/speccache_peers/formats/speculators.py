@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, BinaryIO
 
 import numpy as np
@@ -22,17 +22,24 @@ from speccache.plugin import (
     Part,
     Problem,
 )
+from speccache_objectives import DraftVocabulary
 from speccache_peers.formats import writing
 from speccache_peers.formats.reading import (
+    UnknownKindError,
     declared_layers,
     first_readable,
     float_type,
     gap_problem,
     gaps,
     hidden_fields,
+    is_system_error,
+    not_recognised,
+    numeric_columns,
     read_document,
+    require_file,
     require_files,
     token_fields,
+    vocabulary_files,
 )
 from speccache_peers.formats.tensor_files import open_tensors, write_tensors
 
@@ -42,6 +49,8 @@ _COLUMNS = {"input_ids": pa.int32(), "loss_mask": pa.int64()}
 _SCHEMA = pa.schema(
     [*((name, pa.list_(kind)) for name, kind in _COLUMNS.items()), ("seq_len", pa.int64())]
 )
+_KEYS = ("token_ids", "hidden_states")
+_SCALES = "hidden_states_scales"
 _TABLE_TOKENS = 1 << 25
 _BATCH_TOKENS = 1 << 20
 _ADVICE = (
@@ -68,6 +77,11 @@ def recognizes(folder: ForeignFolder) -> bool:
     return (folder.path / _STATE).exists() and (folder.path / "token_freq.pt").exists()
 
 
+def _is_flat_list(kind: Any) -> bool:
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    return bool(is_list and pa.types.is_primitive(kind.value_type))
+
+
 class Cache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
@@ -91,6 +105,7 @@ class Cache(ForeignCache):
         self.files = [_STATE, *tables, *map(_states_file, self._rows)]
         lengths = [np.diff(batch["input_ids"].offsets.to_numpy()) for _, batch in batches]
         self.lengths = np.concatenate(lengths).astype(np.int64)[self._rows]
+        self._is_fp8 = False
         like = first_readable(
             folder, len(self.ids), lambda sample: self._states(sample, None, slice(0, 1))
         )
@@ -98,25 +113,28 @@ class Cache(ForeignCache):
         layers = declared_layers(folder, count, _ADVICE) if count else ()
         dtype = float_type(self.file_of(0), like)
         self.fields = hidden_fields(dtype, like.shape[2], layers, "last_hidden_prenorm")
+        self.unread_files = vocabulary_files(folder)
+        if self._is_fp8:
+            self.identity = {"earlier_codecs": ["fp8"]}
 
     def _map_table(self, name: str) -> list[Any]:
         """Return a file's record batches, as views of a map that holds no descriptor."""
-        if not (self.folder.path / name).is_file():
-            raise DamagedFileError(name, "is missing")
         try:
-            with pa.memory_map(str(self.folder.path / name)) as file:
-                batches = [batch.select(list(_COLUMNS)) for batch in pa.ipc.open_stream(file)]
+            with pa.memory_map(str(require_file(self.folder.path, name))) as file:
+                stream = pa.ipc.open_stream(file)
+                schema, batches = stream.schema, list(stream)
             for batch in batches:
                 batch.validate()
-        except PermissionError:
-            raise
-        except (pa.ArrowException, OSError, KeyError) as error:
+        except (pa.ArrowException, OSError) as error:
+            if is_system_error(error):
+                raise
             raise DamagedFileError(name, f"is truncated, or no table of tokens ({error})") from None
-        for column in (column for batch in batches for column in batch.columns):
-            is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-            if not is_list or not pa.types.is_primitive(column.type.value_type):
-                raise DamagedFileError(name, f"has tokens or masks of the type {column.type}")
-        return [batch for batch in batches if len(batch)]
+        types = dict(zip(schema.names, schema.types, strict=True))
+        if not all(_is_flat_list(types.get(column, pa.null())) for column in _COLUMNS):
+            columns = ", ".join(f"{column} ({kind})" for column, kind in types.items())
+            raise not_recognised(self.folder, UnknownKindError(name, f"has the columns {columns}"))
+        self.unread.update(numeric_columns(schema) - {*_SCHEMA.names})
+        return [batch.select(list(_COLUMNS)) for batch in batches if len(batch)]
 
     def _rows_with_states(self, count: int) -> list[int]:
         names = set(self.folder.find(".safetensors", ".lock"))
@@ -162,16 +180,27 @@ class Cache(ForeignCache):
 
     def _states(self, sample: int, ids: torch.Tensor | None, tokens: slice) -> torch.Tensor:
         name = self.file_of(sample)
-        with open_tensors(self.folder.path, name) as file:
-            stored_ids = file.get_tensor("token_ids")
-            states: torch.Tensor = file.get_tensor("hidden_states")
+        with open_tensors(self.folder.path, name, *_KEYS) as file:
+            stored_ids, states = map(file.get_tensor, _KEYS)
+            keys = set(file.keys())
+            scales = file.get_tensor(_SCALES) if _SCALES in keys else None
+        self.unread.update(keys - {*_KEYS, _SCALES})
         if states.dim() != 3 or not states.numel() or states.shape[:1] != stored_ids.shape:
-            raise DamagedFileError(
+            raise UnknownKindError(
                 name, f"has states of {list(states.shape)} for {stored_ids.numel()} tokens"
             )
         if ids is not None and not torch.equal(ids, stored_ids.long()):
             raise DamagedFileError(name, "has other token_ids than its row of the table")
-        return states[tokens]
+        rows: torch.Tensor = states[tokens]
+        if scales is not None:
+            if scales.shape != (len(states), 1, 1) or not states.is_floating_point():
+                cause = f"has {states.dtype} states with scales of {list(scales.shape)}"
+                raise UnknownKindError(name, cause)
+            self._is_fp8 = True
+            # speculators multiplies in bfloat16. A float32 product differs in the last bit.
+            rows = rows.to(torch.bfloat16) * scales[tokens].to(torch.bfloat16)
+        float_type(name, rows)
+        return rows
 
 
 class Exporter(Export):
@@ -187,6 +216,11 @@ class Exporter(Export):
         self.notes.append(
             f"In the numbering of speculators, the layers are {[n + 1 for n in layers]}."
         )
+        if self._draft_size:
+            self.notes.append(
+                f"Give the trainer of speculators --draft-vocab-size {self._draft_size}. Without "
+                "it, the trainer ignores the exported maps and takes the whole vocabulary."
+            )
 
     def parts(self) -> Iterator[Part]:
         source = self.source
@@ -198,7 +232,9 @@ class Exporter(Export):
             yield Part(name, partial(self._write_table, samples))
         yield Part("token_freq.pt", self._write_frequencies)
         for name in ("d2t", "t2d") if self._draft_size else ():
-            yield Part(f"{name}.npy", partial(self._write_map, name))
+            # speculators 0.9 looks for the name with the size, and earlier versions for the other.
+            for suffix in ("", f"-{self._draft_size}"):
+                yield Part(f"{name}{suffix}.npy", partial(self._write_map, name))
         # "Sequence" is the name for a list that every version of `datasets` reads.
         features: dict[str, Any] = {
             name: {"_type": "Sequence", "feature": {"_type": "Value", "dtype": str(kind)}}
@@ -243,6 +279,9 @@ class Exporter(Export):
         torch.save({token: count for token, count in enumerate(counts) if count}, stream)
 
     def _write_map(self, name: str, stream: BinaryIO) -> None:
+        np.save(stream, getattr(self._vocabulary, name).numpy())
+
+    @cached_property
+    def _vocabulary(self) -> DraftVocabulary:
         assert self._draft_size
-        vocabulary = writing.draft_vocabulary(self.source, self._draft_size)
-        np.save(stream, getattr(vocabulary, name).numpy())
+        return writing.draft_vocabulary(self.source, self._draft_size)

@@ -10,7 +10,9 @@ from typing import Any, BinaryIO
 import safetensors
 import torch
 
+from speccache import StorageError
 from speccache.plugin import DamagedFileError
+from speccache_peers.formats.reading import UnknownKindError, require_file
 from speccache_peers.formats.writing import write_tensor
 
 _DTYPES = {
@@ -27,14 +29,22 @@ Shapes = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 @contextlib.contextmanager
-def open_tensors(folder: Path, name: str) -> Iterator[Any]:
-    """Open a file. Its tensors may be views of a map: clone what is kept."""
-    if not (folder / name).is_file():
-        raise DamagedFileError(name, "is missing")
-    # The library calls a file that may not be read missing.
-    (folder / name).open("rb").close()
+def open_tensors(folder: Path, name: str, *keys: str) -> Iterator[Any]:
+    """Open a file that has these keys. Its tensors may be views of a map: clone what is kept."""
+    path = require_file(folder, name)
+    # The library calls any file that it cannot open missing.
+    path.open("rb").close()
     try:
-        with safetensors.safe_open(folder / name, "pt") as file:
+        try:
+            opened = safetensors.safe_open(path, "pt")
+        except (FileNotFoundError, RuntimeError) as error:
+            raise StorageError(
+                f"Could not map {path} ({error}). Check the limits on open files and memory "
+                "(ulimit -n and -v), and try again."
+            ) from None
+        with opened as file:
+            if not set(keys) <= set(found := file.keys()):
+                raise UnknownKindError(name, f"has the keys {', '.join(found[:8])}")
             yield file
     except safetensors.SafetensorError as error:
         raise DamagedFileError(name, f"is truncated or damaged ({error})") from None

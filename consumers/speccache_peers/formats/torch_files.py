@@ -1,8 +1,10 @@
 """Caches with one `torch.save` file for each sample. No file's code is ever run."""
 
+import contextlib
 import gzip
 import io
 import pickle
+import pickletools
 import zipfile
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
@@ -11,14 +13,17 @@ from typing import Any
 
 import torch
 
-from speccache import UsageError
+from speccache import StorageError, UsageError
 from speccache.plugin import DamagedFileError, ForeignCache
 from speccache_peers.formats.layer_count import contradicting_count
 from speccache_peers.formats.reading import (
     Layer,
+    UnknownKindError,
     declared_layers,
     float_type,
     hidden_fields,
+    is_system_error,
+    require_file,
     split_layers,
     token_fields,
 )
@@ -31,43 +36,50 @@ class SampleFile:
 
     def __init__(self, folder: Path, name: str, *, whole: bool) -> None:
         self.name = name
-        try:
-            members = _load(folder / name, whole)
-        except (PermissionError, MemoryError):
-            raise
-        except FileNotFoundError:
-            raise DamagedFileError(name, "is missing") from None
-        except pickle.UnpicklingError:
-            cause = "is damaged, or holds objects other than tensors, which are never loaded"
-            raise DamagedFileError(name, cause) from None
-        except Exception as error:  # torch, zipfile and gzip raise a dozen kinds.
-            detail = str(error).partition(". ")[0][:200] or type(error).__name__
-            raise DamagedFileError(name, f"is truncated or damaged ({detail})") from None
+        members = _load(require_file(folder, name), name, whole)
         if not isinstance(members, dict):
-            raise DamagedFileError(name, f"holds a {type(members).__name__}, not a sample")
+            raise UnknownKindError(name, f"holds a {type(members).__name__}, not a sample")
         self.members: dict[str, Any] = members
 
     def has(self, key: str) -> bool:
         value = self.members.get(key)
         return isinstance(value, torch.Tensor) and value.numel() > 0
 
+    def tensor_keys(self) -> set[str]:
+        """Name the members that hold arrays, or may: all but names, flags and empty ones."""
+        return {
+            str(key)
+            for key, value in self.members.items()
+            if self.has(key) or (isinstance(value, list | tuple | dict) and value)
+        }
+
     def tensor(self, key: str, dimensions: int) -> torch.Tensor:
         if not self.has(key):
-            unusable = " that is a tensor with values" * (key in self.members)
-            raise DamagedFileError(self.name, f"has no {key}{unusable}")
+            unusable = " that is a tensor with values" if key in self.members else ""
+            raise UnknownKindError(self.name, f"has no {key}{unusable}")
         tensor: torch.Tensor = self.members[key].detach()
         if tensor.dim() == dimensions + 1 and len(tensor) == 1:
             tensor = tensor[0]
         if tensor.dim() != dimensions or tensor.layout != torch.strided or tensor.is_meta:
-            raise DamagedFileError(self.name, f"{key} has the shape {list(tensor.shape)}")
+            raise UnknownKindError(self.name, f"has {key} of the shape {list(tensor.shape)}")
         return tensor
 
-    def require_live(self, key: str) -> None:
-        """Dead states are all alike, so they cannot show which layer is the final state."""
-        states = self.tensor(key, 2)
-        float_type(self.name, states)
-        if not states.nan_to_num(0, 0, 0).any():
-            raise DamagedFileError(self.name, f"{key} holds only NaN, Inf or zeros")
+    def require_layout(self, keys: dict[str, str], *, needs_mask: bool) -> None:
+        """Check that this file can show the shapes of the cache, whose fields have these keys."""
+        ids = token_fields(self.name, self.tensor("input_ids", 1), None)["input_ids"]
+        states = [self.tensor(key, 2) for key in keys.values()]
+        masks = [self.tensor("loss_mask", 1)] if needs_mask else []
+        first, last = states[0], states[-1]
+        is_ragged = any(len(tensor) != len(ids) for tensor in (*states, *masks))
+        if is_ragged or first.shape[1] % last.shape[1] or first.dtype != last.dtype:
+            shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in (*masks, *states))
+            raise UnknownKindError(self.name, f"has {len(ids)} tokens, and tensors of {shapes}")
+        float_type(self.name, last)
+        # Dead states are all alike, so they cannot show which layer is the final state.
+        if not last.nan_to_num(0, 0, 0).any():
+            raise DamagedFileError(
+                self.name, f"{[*keys.values()][-1]} holds only NaN, Inf or zeros"
+            )
 
 
 class TorchFilesCache(ForeignCache):
@@ -75,6 +87,8 @@ class TorchFilesCache(ForeignCache):
     keys: dict[str, str]
     #: Whether a file may lack its mask, and then supervises every token.
     has_optional_mask = False
+    #: The keys that `real_length` reads.
+    other_keys: tuple[str, ...] = ()
 
     def file_of(self, sample: int) -> str:
         return self.files[sample]
@@ -85,15 +99,12 @@ class TorchFilesCache(ForeignCache):
     def describe(self, first: SampleFile, keys: dict[str, str], advice: str) -> tuple[Layer, ...]:
         """Set the fields from one sample and the declared layers, and return those."""
         self.keys = keys
+        self._note_unread(first)
         states = {name: first.tensor(key, 2) for name, key in keys.items()}
         last = next((name for name in keys if name != "aux_hidden"), None)
         aux, width = states.get("aux_hidden"), states[last or "aux_hidden"].shape[1]
         layers: tuple[Layer, ...] = ()
         if aux is not None:
-            if aux.shape[1] % width:
-                raise DamagedFileError(
-                    first.name, "has layers of another width than its last state"
-                )
             layers = declared_layers(self.folder, aux.shape[1] // width if last else None, advice)
             if aux.shape[1] % len(layers):
                 raise UsageError(
@@ -115,6 +126,10 @@ class TorchFilesCache(ForeignCache):
                 layers, split_layers(first.name, aux, len(layers)), states[last]
             )
         return layers
+
+    def _note_unread(self, file: SampleFile) -> None:
+        read = {"input_ids", "loss_mask", *self.keys.values(), *self.other_keys}
+        self.unread.update(file.tensor_keys() - read)
 
     def _require_final_declared(
         self, layers: tuple[Layer, ...], aux: torch.Tensor, last: torch.Tensor
@@ -144,6 +159,7 @@ class TorchFilesCache(ForeignCache):
         has_mask = file.members.get("loss_mask") is not None or not self.has_optional_mask
         mask = file.tensor("loss_mask", 1) if has_mask else None
         values = token_fields(file.name, file.tensor("input_ids", 1), mask)
+        self._note_unread(file)
         stored, length = len(values["input_ids"]), self.real_length(file, values)
         for field in self.fields:
             if field.name in names:
@@ -158,20 +174,54 @@ class TorchFilesCache(ForeignCache):
         return {name: tensor[:length][tokens] for name, tensor in values.items()}
 
 
-def _load(path: Path, whole: bool) -> Any:
-    if not path.is_file():
-        raise FileNotFoundError
+def _load(path: Path, name: str, whole: bool) -> Any:
     with path.open("rb") as file:
         magic = file.read(2)
     if magic == b"PK" and not whole:
-        # Mapped, only the tokens are read from the disk.
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    data = path.read_bytes()
-    if magic == b"\x1f\x8b":
-        data = gzip.decompress(data)
-    elif magic == b"PK":
-        _check_members(data)
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        # Mapped, only the tokens are read from the disk. If that fails, the whole read says why.
+        with contextlib.suppress(Exception):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    data, is_intact = path.read_bytes(), False
+    try:
+        if magic == b"\x1f\x8b":
+            data = gzip.decompress(data)
+        if data.startswith(b"PK"):
+            _check_members(data)
+        is_intact = data.startswith(b"PK") or magic == b"\x1f\x8b"
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception as error:  # torch, zipfile and gzip raise a dozen kinds.
+        if is_system_error(error):
+            raise
+        is_refused = isinstance(error, pickle.UnpicklingError)
+        detail = str(error).partition(". ")[0][:200] or type(error).__name__
+    if is_intact and _loads_without_values(data):
+        # torch reports a failed allocation as a plain RuntimeError.
+        raise StorageError(f"Could not load {path} ({detail}). Free some memory, and try again.")
+    if is_intact or _is_whole_pickle(data, is_refused):
+        cause = "holds objects other than tensors, which are never loaded"
+        raise UnknownKindError(name, cause if is_refused else "was not written by torch.save")
+    raise DamagedFileError(name, f"is truncated or damaged ({detail})")
+
+
+def _loads_without_values(data: bytes) -> bool:
+    try:
+        torch.load(io.BytesIO(data), map_location="meta", weights_only=True)
+    except Exception as error:
+        if is_system_error(error):
+            raise
+        return False
+    return True
+
+
+def _is_whole_pickle(data: bytes, is_refused: bool) -> bool:
+    """torch's old format is several pickles, and then the tensors. Nothing is run to tell."""
+    stream = io.BytesIO(data)
+    try:
+        for _ in pickletools.genops(stream):
+            pass
+    except ValueError:
+        return False
+    return data.startswith(b"\x80") and (is_refused or stream.tell() == len(data))
 
 
 def _check_members(data: bytes) -> None:
