@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from speccache.plugin import ForeignFormat
+from speccache.plugin import Export, ForeignFormat
 from speccache_peers.formats import (
     automodel,
     automodel_export,
@@ -16,7 +16,7 @@ from speccache_peers.formats import (
     speculators,
 )
 
-FORMATS = (
+FORMATS: tuple[ForeignFormat[Export], ...] = (
     ForeignFormat("automodel", automodel.Cache, automodel_export.DSpark, automodel.recognizes),
     ForeignFormat("automodel-dspark", automodel.Cache, automodel_export.DSpark),
     ForeignFormat("automodel-eagle3", automodel.Cache, automodel_export.Eagle3),
