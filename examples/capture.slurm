@@ -11,6 +11,8 @@ set -euo pipefail
 config=$1
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
+# Without torchrun: ask for --ntasks-per-node=8, and run `srun speccache capture --config "$config"`.
+# --fsdp then needs MASTER_ADDR=$first_node and a MASTER_PORT in the environment.
 srun --kill-on-bad-exit=1 torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 8 \
   --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:29500" \
   -m speccache capture --config "$config"

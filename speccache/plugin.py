@@ -8,7 +8,7 @@ from speccache.capturing.producer import Producer
 from speccache.capturing.settings import Settings
 from speccache.errors import DamagedFileError, Problem, UnusableCacheError
 from speccache.extras import require_extra
-from speccache.fingerprints import file_sha256
+from speccache.fingerprints import file_sha256, files_sha256
 from speccache.foreign.folder import ForeignFolder
 from speccache.foreign.interface import ForeignCache, ForeignFormat
 from speccache.format.description import Reject
@@ -64,6 +64,7 @@ __all__ = [
     "TokenizerInfo",
     "UnusableCacheError",
     "file_sha256",
+    "files_sha256",
     "hidden_fields",
     "load_config",
     "open_text",

@@ -57,7 +57,6 @@ INTERNAL = {
     "Layout": "select",
     "Manifest": "() file sizes",
     "Preflight": "plan",
-    "Rank": "owner",
     "Recipe": "stored_fields",
     "RejectLimit": "noun rate seen",
     "StoredTarget": "build_options build_skeleton config count_experts model_class rope_switch "

@@ -18,7 +18,7 @@ KEYS = {
         "first_rejects free_bytes go input_counts refusal reject_reasons server_command settings "
         "shards_done"
     ),
-    "capture": f"{CACHE} dry_run settings",
+    "capture": f"{CACHE} dry_run settings unchecked_shards",
     "validate": "bytes complete digest fit judgements path problems remedy samples valid warnings",
     "inspect": CACHE,
     "inspect --sample": f"{CACHE} sample",

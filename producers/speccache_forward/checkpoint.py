@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import safetensors
 from huggingface_hub import errors as hub_errors
 
 from speccache import UsageError
-from speccache.plugin import file_sha256
+from speccache.plugin import file_sha256, files_sha256
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -64,10 +63,10 @@ class Checkpoint(ABC):
         return _without_provenance(self.config)
 
     def weight_hashes(self) -> dict[str, str]:
-        # Each rank starts at another file, so that ranks which share a memo share the reading.
-        start = int(os.environ.get("LOCAL_RANK") or 0) % len(self.weight_files)
-        files = self.weight_files[start:] + self.weight_files[:start]
-        return dict(sorted((file, self._sha256(file)) for file in files))
+        found = {file: self._sha256_or_path(file) for file in self.weight_files}
+        unread = {file: path for file, path in found.items() if isinstance(path, Path)}
+        hashed = dict(zip(unread, files_sha256(unread.values()), strict=True))
+        return {file: hashed.get(file, str(digest)) for file, digest in found.items()}
 
     def tensor_names(self) -> list[str]:
         return list(self._weight_map or self._header(_SINGLE_FILE))
@@ -107,7 +106,8 @@ class Checkpoint(ABC):
     def _has(self, file: str) -> bool: ...
 
     @abstractmethod
-    def _sha256(self, file: str) -> str: ...
+    def _sha256_or_path(self, file: str) -> str | Path:
+        """Return a file's SHA-256 if it is known without reading, or else its local path."""
 
     @abstractmethod
     def _header(self, file: str) -> dict[str, TensorInfo]: ...
@@ -132,8 +132,8 @@ class _Folder(Checkpoint):
     def _has(self, file: str) -> bool:
         return (self._folder / file).is_file()
 
-    def _sha256(self, file: str) -> str:
-        return file_sha256(self._folder / file)
+    def _sha256_or_path(self, file: str) -> Path:
+        return self._folder / file
 
     def _header(self, file: str) -> dict[str, TensorInfo]:
         return _read_header(self._folder / file)
@@ -167,11 +167,11 @@ class _HubRepository(Checkpoint):
             self.name, file, revision=self.revision
         )
 
-    def _sha256(self, file: str) -> str:
+    def _sha256_or_path(self, file: str) -> str | Path:
         if local := self._downloaded(file):
             # The hub's cache names a large file after its SHA-256.
             blob = local.readlink().name if local.is_symlink() else ""
-            return blob if _SHA256.fullmatch(blob) else file_sha256(local)
+            return blob if _SHA256.fullmatch(blob) else local
         if self._remote_hashes is None:
             listing = hub.model_info(
                 self.name, revision=self.revision, files_metadata=True
@@ -186,7 +186,7 @@ class _HubRepository(Checkpoint):
         ).etag
         if etag and _SHA256.fullmatch(etag):
             return etag
-        return file_sha256(hub.hf_hub_download(self.name, file, revision=self.revision))
+        return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
 
     def _header(self, file: str) -> dict[str, TensorInfo]:
         if local := self._downloaded(file):

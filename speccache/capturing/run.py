@@ -1,5 +1,6 @@
 """One capture, from settings to a complete cache."""
 
+import contextlib
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from speccache.storage import open_store
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
+from speccache.writing.shared_hashes import sharing_hashes
 from speccache.writing.writer import Writer
 
 
@@ -39,7 +41,8 @@ class Capture:
         make_source = make_source or load_plugin(
             PROMPT_SOURCES, settings.prompt_source, "--prompt-source"
         )
-        self._producer: Producer = make_producer(settings)
+        with _sharing_hashes(settings):
+            self._producer: Producer = make_producer(settings)
         recipe = self._producer.recipe
         for warning in recipe.warnings:
             self._reporter.warn(warning)
@@ -49,7 +52,8 @@ class Capture:
         self.server_command = recipe.server_command
         #: The settings with every default that depends on the model filled in.
         self.settings = _resolve(settings, recipe)
-        self.source: PromptSource = make_source(self.settings, recipe.target)
+        with _sharing_hashes(settings):
+            self.source: PromptSource = make_source(self.settings, recipe.target)
 
     def preview(self) -> Preflight:
         """Make every check that `run` makes first, and write nothing."""
@@ -63,10 +67,14 @@ class Capture:
         if self.settings.dry_run:
             raise UsageError("For a dry run, call Capture(CaptureSettings(...)).preview().")
         self._check_producer()
-        with self._writer(on_preflight=on_preflight) as writer:
+        writer = self._writer(on_preflight=on_preflight)
+        self._fill(writer)
+        return writer.manifest
+
+    def _fill(self, writer: Writer) -> None:
+        with _sharing_hashes(self.settings), writer:
             if writer.job_has_work if self._producer.collective else writer.has_work:
                 produce(self._producer, writer, self._reporter)
-        return writer.manifest
 
     def _check_producer(self) -> None:
         if not open_store(self.settings.out).exists(paths.MANIFEST):
@@ -114,6 +122,10 @@ def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:
         producer.finish()
     finally:
         producer.close()
+
+
+def _sharing_hashes(settings: CaptureSettings) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if settings.dry_run else sharing_hashes(settings.out)
 
 
 def _write(writer: Writer, prompt: Prompt, values: Any) -> None:

@@ -13,6 +13,7 @@ from speccache.cli.flags import flag, given_flags, switch
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.format.codec import CODEC_HELP
 from speccache.storage import open_store
+from speccache.writing.preflight import Preflight
 from speccache.writing.ranks import Rank
 
 _INTERRUPTED = "Interrupted. What was published is safe: run the same command again to resume."
@@ -130,7 +131,8 @@ def capture(
 ) -> None:
     """Run a target model over conversations, and cache what it computed.
 
-    After any interruption, the same command resumes. Under torchrun the ranks share the work.
+    After any interruption, the same command resumes. The ranks of torchrun, srun or mpirun share
+    the work.
     """
     terminal = Terminal(as_json=as_json)
     with terminal.running(_INTERRUPTED):
@@ -145,9 +147,17 @@ def capture(
         if settings.dry_run:
             preflight.dry_run(job, terminal)
         else:
-            manifest = job.run(lambda checked: preflight.announce(checked, terminal))
+            unchecked_shards = 0
+
+            def announce(checked: Preflight) -> None:
+                nonlocal unchecked_shards
+                unchecked_shards = checked.shards_done
+                preflight.announce(checked, terminal)
+
+            manifest = job.run(announce)
             report = describe_manifest(open_store(settings.out), manifest)
             report |= {"dry_run": False, "settings": effective}
+            report["unchecked_shards"] = unchecked_shards
             terminal.result(
                 report, views.table(f"{settings.out}: complete", views.cache_rows(report))
             )

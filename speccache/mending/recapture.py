@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, JsonValue
 
-from speccache.capturing.run import Capture, produce
+from speccache.capturing.run import Capture
 from speccache.capturing.settings import CaptureSettings
 from speccache.errors import DamagedFileError, IdentityError
 from speccache.format import paths
@@ -107,14 +107,11 @@ class Recapture(Capture):
         stand_in.others = {*self._recipe.identity, "seed", "fields", "dtype", "layers", TOKENS}
 
     def fill_order(self) -> None:
-        if self._order.shards is None:
-            self.run()
-            return
-        if self._order.shards:
+        order = self._order
+        if order.shards != []:
             self._check_producer()
-        with self._writer(_make_job=partial(_PartJob, order=self._order)) as writer:
-            if writer.job_has_work if self._producer.collective else writer.has_work:
-                produce(self._producer, writer, self._reporter)
+        make_job = _ResumeJob if order.shards is None else partial(_PartJob, order=order)
+        self._fill(self._writer(_make_job=make_job))
 
 
 def keep_process_group(settings: CaptureSettings, stack: contextlib.ExitStack) -> None:
@@ -145,6 +142,11 @@ class _NoData(PromptSource):
 
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
         raise DamagedFileError("prepared", "was removed while the repair needed it")
+
+
+class _ResumeJob(Job):
+    def _note_unchecked_shards(self) -> None:
+        """The repair has checked them."""
 
 
 @dataclass

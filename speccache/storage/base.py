@@ -1,6 +1,7 @@
 """What every kind of storage offers."""
 
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -15,8 +16,6 @@ from speccache.errors import DamagedFileError
 from speccache.format import paths
 from speccache.format.model import FileEntry
 from speccache.storage.file import File, LocalFile
-
-_HOST = xxhash.xxh3_64_hexdigest(socket.gethostname().encode())
 
 #: How a file came from another cache. A clone shares blocks until one side changes.
 Transfer = Literal["cloned", "linked", "copied"]
@@ -143,7 +142,9 @@ class StagedFile(ABC):
         # On a full disk the last flush fails too, and the file must still go.
         with contextlib.suppress(OSError):
             self.stream.close()
-        self.location.unlink(missing_ok=True)
+        # A mount that forbids deleting must not hide the error that is on its way up.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            self.location.unlink()
 
     def __enter__(self) -> Self:
         return self
@@ -152,14 +153,24 @@ class StagedFile(ABC):
         self.close()
 
 
+@functools.cache
+def _pid_scope() -> str:
+    """Identify the processes whose ids this one can look up. Containers may share a hostname."""
+    scope = socket.gethostname()
+    with contextlib.suppress(OSError):  # Only Linux has these.
+        scope += Path("/proc/sys/kernel/random/boot_id").read_text()
+        scope += str(Path("/proc/self/ns/pid").readlink())
+    return xxhash.xxh3_64_hexdigest(os.fsencode(scope))
+
+
 def staged_name() -> str:
-    return f"speccache-{_HOST}-{os.getpid()}-{secrets.token_hex(8)}.tmp"
+    return f"speccache-{_pid_scope()}-{os.getpid()}-{secrets.token_hex(8)}.tmp"
 
 
 def is_orphan(name: str) -> bool:
-    """Whether this is a staged file of a process of this host that has died."""
+    """Whether this is a staged file of a process, of this host and container, that has died."""
     match = paths.STAGED_NAME.fullmatch(name)
-    if match is None or match["host"] != _HOST:
+    if match is None or match["host"] != _pid_scope():
         return False
     try:
         os.kill(int(match["pid"]), 0)

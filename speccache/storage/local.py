@@ -8,14 +8,19 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
-from speccache.errors import DamagedFileError, UsageError
+from speccache.errors import DamagedFileError, StorageError, UsageError
 from speccache.format import paths
 from speccache.storage.base import StagedFile, Store, Transfer, is_orphan
 from speccache.storage.file import LocalFile
 from speccache.storage.links import require_inside
 from speccache.storage.locations import LOCAL_PREFIX
 
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_MOUNTS = Path("/proc/self/mountinfo")
+_USE_A_URL = (
+    "For a mounted bucket, give its URL instead, like s3://bucket/cache. Or write to a disk, and "
+    "copy the finished cache."
+)
 _MAX_STAMPED_BYTES = 1 << 20
 
 
@@ -74,6 +79,11 @@ class LocalStore(Store):
         return None if self._nearest_folder().is_dir() else str(self._nearest_folder())
 
     def write_refusal(self, largest_file: int) -> str | None:
+        if _is_mountpoint_s3(self._nearest_folder()):
+            return (
+                f"{self.name} is on Mountpoint for S3, which can neither link nor rename files. "
+                + _USE_A_URL
+            )
         if os.access(self._nearest_folder(), os.W_OK | os.X_OK):
             return None
         return f"{self._nearest_folder()} is not writable. Give another --out."
@@ -86,7 +96,7 @@ class LocalStore(Store):
             staged.stream.write(data)
             staged.stream.close()
             _make_parent(self.root / path)
-            staged.location.replace(self.root / path)
+            _rename(staged.location, self.root / path)
 
     def remove(self, folder: str, pattern: re.Pattern[str] | None = None) -> None:
         for name in filter(pattern.fullmatch, self.names(folder)) if pattern else ():
@@ -98,7 +108,7 @@ class LocalStore(Store):
         for name in filter(paths.STAGED_NAME.fullmatch, self.names(paths.STAGING)):
             staged = self.root / paths.STAGING / name
             with contextlib.suppress(FileNotFoundError):
-                if is_orphan(name) or staged.stat().st_mtime < older_than:
+                if is_orphan(name) or (older_than and staged.stat().st_mtime < older_than):
                     staged.unlink()
 
     def remove_tree(self, folder: str) -> None:
@@ -110,7 +120,7 @@ class LocalStore(Store):
         if not os.path.lexists(source):
             return False
         _make_parent(target)
-        source.rename(target)
+        _rename(source, target)
         for folder in (target.parent, source.parent):
             _sync(folder)
         return True
@@ -170,13 +180,36 @@ class _LinkedFile(StagedFile):
                 # NFS can report a failure for a link that it made.
                 if not (self.location.exists() and self.location.samefile(self._target)):
                     return False
-            elif error.errno in _NO_HARD_LINKS:
+            elif error.errno in _UNSUPPORTED:
                 # Not exclusive, but still whole; racing writers of one plan hold equal files.
-                self.location.rename(self._target)
+                _rename(self.location, self._target)
             else:
                 raise
         _sync(self._target.parent)
         return True
+
+
+def _is_mountpoint_s3(folder: Path) -> bool:
+    """Tell it without writing, for a dry run. Other such mounts fail at their first rename."""
+    try:
+        device, mounts = folder.stat().st_dev, _MOUNTS.read_bytes().splitlines()
+    except OSError:
+        return False
+    # The third field is the device, and the last but one the mount's source.
+    wanted = (b"%d:%d" % (os.major(device), os.minor(device)), b"mountpoint-s3")
+    return any((fields[2], fields[-2]) == wanted for fields in map(bytes.split, mounts))
+
+
+def _rename(source: Path, target: Path) -> None:
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        raise StorageError(
+            f"The file system of {target.parent} does not rename files ({error.strerror}), so "
+            f"none can be published whole. {_USE_A_URL}"
+        ) from None
 
 
 def _link(source: Path, target: Path) -> bool:
@@ -186,7 +219,7 @@ def _link(source: Path, target: Path) -> bool:
     try:
         os.link(source, target)
     except OSError as error:
-        if error.errno in (*_NO_HARD_LINKS, errno.EXDEV, errno.EMLINK):
+        if error.errno in (*_UNSUPPORTED, errno.EXDEV, errno.EMLINK):
             return False
         if not target.exists():
             raise

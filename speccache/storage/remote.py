@@ -70,8 +70,9 @@ class RemoteStore(Store):
         folder = tempfile.gettempdir()
         if (free := shutil.disk_usage(folder).free) < largest_file:
             return (
-                f"A shard of {format_bytes(largest_file)} waits in {folder} for its upload, and "
-                f"{format_bytes(free)} is free there. Set TMPDIR to a folder with room."
+                f"Files wait in {folder} for their upload, which takes "
+                f"{format_bytes(largest_file)}, and {format_bytes(free)} is free there. Set "
+                "TMPDIR to a folder with room for a shard of each rank that uses it."
             )
         return None
 

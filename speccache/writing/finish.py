@@ -26,10 +26,11 @@ from speccache.format.documents import (
     Totals,
     seal,
 )
-from speccache.format.fields import Field
-from speccache.format.hashing import Digest
+from speccache.format.fields import Field, columns_of
+from speccache.format.hashing import PIECE_TOKENS, Digest
 from speccache.format.model import FileEntry
 from speccache.format.target import HeadInfo
+from speccache.grouping import within_budget
 from speccache.reading import folder
 from speccache.reading.attachments import head_fits
 from speccache.reading.description import ShardDescription, read_description
@@ -43,13 +44,15 @@ if TYPE_CHECKING:
 
 _INDEX_BATCH_ROWS = 1 << 14
 _READS_AT_ONCE = 8
+# Bytes that the descriptions being read may take once parsed, and about what their parts do.
+_DESCRIPTION_MEMORY, _RECORD_MEMORY, _BLOCK_MEMORY = 64 << 20, 2000, 250
 
 
 def read_published(
     store: Store, plan: Plan, numbers: Iterable[int], limit: RejectLimit
 ) -> Iterator[ShardDescription]:
     """Yield each shard's description, held against the plan and counted into `limit`."""
-    for number, description in _descriptions(store, sorted(numbers)):
+    for number, description in _descriptions(store, plan, sorted(numbers)):
         header, path = description.header, description.entry.path
         if header.plan != plan.id:
             raise IdentityError(
@@ -67,17 +70,28 @@ def read_published(
         yield description
 
 
-def _descriptions(store: Store, numbers: list[int]) -> Iterator[tuple[int, ShardDescription]]:
-    """Read a few at once, since at a URL each takes five requests in a row."""
+def _descriptions(
+    store: Store, plan: Plan, numbers: list[int]
+) -> Iterator[tuple[int, ShardDescription]]:
+    """Read a few at once, since at a URL each takes five requests in a row. Large ones go alone."""
+    columns = len(columns_of(plan.fields))
 
     def read(number: int) -> ShardDescription:
         with store.open(paths.shard(number)) as file:
             return read_description(file)
 
+    def memory(number: int) -> int:
+        if number >= len(plan.shards):
+            return _DESCRIPTION_MEMORY
+        shard = plan.shards[number]
+        blocks = columns * (shard.samples + shard.tokens // PIECE_TOKENS)
+        estimate = _RECORD_MEMORY * (shard.samples + shard.rejects) + _BLOCK_MEMORY * blocks
+        return max(estimate, _DESCRIPTION_MEMORY // _READS_AT_ONCE)
+
     with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        for start in range(0, len(numbers), _READS_AT_ONCE):
-            group = numbers[start : start + _READS_AT_ONCE]
-            yield from zip(group, pool.map(read, group), strict=True)
+        for group in within_budget(numbers, memory, _DESCRIPTION_MEMORY):
+            # Not in a thread if alone: malloc would keep a large description's memory for each.
+            yield from zip(group, (pool.map if group[1:] else map)(read, group), strict=True)
 
 
 def publish_head(store: Store, head: "Head", fields: Iterable[Field]) -> None:

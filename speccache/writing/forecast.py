@@ -1,5 +1,7 @@
 """The size that a cache is heading for. A codec's estimate gives way to what its shards take."""
 
+from collections.abc import Iterable
+
 from speccache.errors import CaptureError
 from speccache.format.documents import Plan
 from speccache.reporting import Reporter, format_bytes
@@ -12,7 +14,7 @@ _NOTABLE_SHARE, _NOTABLE_BYTES = 0.1, 16 << 20
 class Forecast:
     def __init__(self, plan: Plan, head_bytes: int, max_bytes: int | None) -> None:
         self.plan = plan
-        self._head_bytes = head_bytes
+        self.head_bytes = head_bytes
         self._max_bytes = max_bytes
         self._tokens = 0
         self._has_warned = False
@@ -35,7 +37,11 @@ class Forecast:
     def total(self) -> int:
         if not self._is_measured:
             return self.plan.planned_bytes
-        return self._head_bytes + self.shard_bytes * self.plan.totals.tokens // self._tokens
+        return self.head_bytes + self.shard_bytes * self.plan.totals.tokens // self._tokens
+
+    def largest_shard(self, numbers: Iterable[int]) -> int:
+        tokens = max((self.plan.shards[number].tokens for number in numbers), default=0)
+        return (self.total - self.head_bytes) * tokens // self.plan.totals.tokens
 
     def refusal(self) -> str | None:
         # Once every shard is written, stopping saves nothing.

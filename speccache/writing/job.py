@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import platform
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,13 +16,14 @@ from speccache.reading import folder
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
 from speccache.writing import finish
+from speccache.writing.assignment import Assignment, assign
 from speccache.writing.forecast import Forecast
 from speccache.writing.planning import Planner, Preparation
 from speccache.writing.preflight import EXAMPLES, Preflight, assess, find_plan
 from speccache.writing.prompts import Prompt
 from speccache.writing.ranks import Rank
 from speccache.writing.reject_limit import RejectLimit
-from speccache.writing.runs import RunLog
+from speccache.writing.runs import JOB_FOLDER, JOB_NAME, RunLog
 from speccache.writing.shard_sink import stop_if_hopeless
 from speccache.writing.spool import Entry, publish_prepared, read_prepared
 
@@ -36,6 +39,9 @@ class Job:
     max_bytes: int | None
     #: Only rank 0 has one.
     _forecast: Forecast | None = field(init=False, default=None)
+    _assignment: Assignment = field(init=False)
+    #: The shards that were published when rank 0 began. It reads only their descriptions.
+    _unchecked_shards: int = field(init=False, default=0)
 
     def preview(self) -> Preflight:
         """Make every check of `start`, and write nothing."""
@@ -48,10 +54,14 @@ class Job:
         return replace(preflight, examples=tuple(itertools.islice(prompts, EXAMPLES)))
 
     def start(self, on_preflight: Callable[[Preflight], None]) -> Plan:
-        """Return the plan, which is published along with the prompts of every missing shard."""
+        """Return the plan, once the prompts of every missing shard are published and assigned."""
         existed = self.store.exists("")
         try:
-            return self._start(on_preflight)
+            plan = self._start(on_preflight)
+            missing = self.missing_shards(plan)
+            self._assignment = assign(self.store, self.rank, self.log, missing)
+            self._require_staging_room(plan, missing)
+            return plan
         except BaseException as error:
             self.log.stop(error)
             # A lone run that has published nothing leaves no trace.
@@ -63,6 +73,9 @@ class Job:
                     with contextlib.suppress(OSError):
                         self.store.remove("")
             raise
+
+    def owns(self, shard: int) -> bool:
+        return self._assignment.owner(shard) == self.rank.number
 
     def note_published(self, number: int, size: int) -> None:
         if self._forecast is not None:
@@ -117,6 +130,8 @@ class Job:
             with contextlib.suppress(OSError):
                 self.store.remove_abandoned(older_than=self.log.started_at)
                 self.store.remove(paths.PREPARED, paths.PREPARED_NAME)
+                self.store.remove(JOB_FOLDER, JOB_NAME)
+            self._note_unchecked_shards()
         return folder.read_manifest(self.store)
 
     def await_shards(self, plan: Plan, tick: Callable[[], None]) -> None:
@@ -137,6 +152,7 @@ class Job:
             on_preflight(preflight)
             if preflight.refusal:
                 raise PreflightError(preflight.refusal)
+            self._unchecked_shards = preflight.shards_done
             if preflight.complete:
                 return plan
             if changes := self.log.note_other_environments():
@@ -147,11 +163,26 @@ class Job:
             self.log.note(plan=plan.id, shard_tokens=plan.shard_tokens)
             return self._publish_plan(preparation) if preparation else plan
 
+    def _require_staging_room(self, plan: Plan, missing: list[int]) -> None:
+        """Rank 0's preflight saw only its own TMPDIR, which a node's other ranks usually share."""
+        if own := list(filter(self.owns, missing)):
+            forecast = self._forecast or Forecast(plan, self.planner.recipe.head_bytes, None)
+            ranks = min(self.rank.local_rank + 1, len(missing))
+            if refusal := self.store.write_refusal(ranks * forecast.largest_shard(own)):
+                raise PreflightError(f"Rank {self.rank.number} on {platform.node()}: {refusal}")
+
+    def _note_unchecked_shards(self) -> None:
+        if self._unchecked_shards:
+            self.reporter.note(
+                f"Shards kept from earlier runs: {self._unchecked_shards:,}. Their values were not "
+                f"checked again; `speccache validate {shlex.quote(self.store.name)}` does that."
+            )
+
     def _has_head(self) -> bool:
         return all(map(self.store.exists, (paths.HEAD, paths.WEIGHTS)))
 
     def _awaited(self, plan: Plan) -> str:
-        owned = [f"{n} (rank {self.rank.owner(n)})" for n in self.missing_shards(plan)]
+        owned = [f"{n} (rank {self._assignment.owner(n)})" for n in self.missing_shards(plan)]
         return f"shards {name_some(owned, 16)}" if owned else "rank 0 to write the manifest"
 
     @contextlib.contextmanager

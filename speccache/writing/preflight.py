@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.description import Reject
@@ -13,6 +15,7 @@ from speccache.storage import Store
 from speccache.writing.forecast import CAPTURE_LESS, Forecast
 from speccache.writing.planning import Preparation
 from speccache.writing.prompts import Prompt
+from speccache.writing.runs import HASH_FOLDER, JOB_FOLDER
 
 EXAMPLES = 3
 _ESTIMATE_MARGIN = 1.25
@@ -45,7 +48,7 @@ def assess(
     plan = forecast.plan
     complete = store.exists(paths.MANIFEST)
     done = folder.published_shards(store)
-    missing = [shard for number, shard in enumerate(plan.shards) if number not in done]
+    missing = [number for number in range(len(plan.shards)) if number not in done]
     weights = store.size(paths.WEIGHTS) if store.exists(paths.WEIGHTS) else 0
     to_write = 0 if complete else max(0, forecast.total - forecast.shard_bytes - weights)
     scratch = preparation.spool.size if preparation and missing else 0
@@ -66,8 +69,8 @@ def assess(
     elif is_short and not plan.bytes_are_upper_bound:
         refusal = lack_of_room
     else:
-        most_tokens = max((shard.tokens for shard in missing), default=0)
-        refusal = store.write_refusal(forecast.total * most_tokens // plan.totals.tokens)
+        head_bytes = 0 if weights else forecast.head_bytes
+        refusal = store.write_refusal(max(forecast.largest_shard(missing), head_bytes))
 
     warnings = list(plan.input_warnings)
     if correction := forecast.new_warning():
@@ -129,7 +132,7 @@ def find_plan(store: Store) -> Plan | None:
 def _foreign_files(store: Store) -> list[str]:
     """Name what a capture without a plan, early or damaged, would not have left here."""
     patterns = {paths.PREPARED: paths.PREPARED_NAME, paths.RUNS: paths.RUN_NAME}
-    known = HARMLESS | {paths.STAGING, paths.REPAIR, paths.SET_ASIDE}
+    known = HARMLESS | {paths.STAGING, paths.REPAIR, paths.SET_ASIDE, JOB_FOLDER, HASH_FOLDER}
     if folder.holds_document(store, paths.HEAD) or _holds_our_shards(store):
         patterns[paths.SHARDS] = paths.SHARD_NAME
         known |= _OUR_FILES
@@ -162,7 +165,8 @@ def _holds_our_shards(store: Store) -> bool:
 def _examples(preparation: Preparation) -> tuple[Prompt, ...]:
     """Return the first, a middle and the last prompt."""
     spool = preparation.spool
-    numbers = [n for group in preparation.groups for n in group.tolist() if spool.lengths[n]]
+    numbers = np.concatenate(preparation.groups)
+    numbers = numbers[np.array(spool.lengths)[numbers] > 0]
     places = sorted({(len(numbers) - 1) * step // (EXAMPLES - 1) for step in range(EXAMPLES)})
-    entries = (spool.entry(numbers[place]) for place in places)
+    entries = (spool.entry(int(numbers[place])) for place in places)
     return tuple(entry for entry in entries if isinstance(entry, Prompt))

@@ -72,9 +72,6 @@ class Rank:
         """Whether this rank prepares the data, writes the head and finishes the cache."""
         return self.number == 0
 
-    def owner(self, shard: int) -> int:
-        return shard % self.world_size
-
 
 def _local(name: str) -> int:
     # Trainers set LOCAL_RANK to -1 in a process that is no rank.

@@ -1,7 +1,8 @@
-"""runs/: a record per process, which also shows the other ranks that it is getting on."""
+"""runs/: a record per process. Rank 0 sums them up in a status, which the other ranks watch."""
 
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import platform
@@ -20,6 +21,12 @@ from speccache.format.identity import differences
 from speccache.storage import Store
 from speccache.writing.ranks import Rank
 
+#: What rank 0 tells the other ranks while a job runs.
+JOB_FOLDER = f"{paths.RUNS}/job"
+JOB_NAME = re.compile(r"(status|assignment)-[0-9a-f]+\.json")
+#: The digests of input files, which ranks compute for each other.
+HASH_FOLDER = f"{paths.RUNS}/hashes"
+_STATUS_NAME = re.compile(r"status-[0-9a-f]+\.json")
 _MAX_BEAT_SECONDS = 2.0
 _MAX_RECORD_BYTES = 1 << 20
 #: The settings that repair cannot find in a plan's identity.
@@ -37,7 +44,7 @@ KEPT_SETTINGS = (
 
 
 class RunLog:
-    """This process's record, saved whenever it has changed, and a view of its peers' records."""
+    """This process's record, and its view of the job. Only rank 0 reads the others' records."""
 
     def __init__(
         self,
@@ -52,12 +59,21 @@ class RunLog:
         self._stall_timeout = stall_timeout
         self._beat_seconds = min(_MAX_BEAT_SECONDS, stall_timeout / 5)
         started = datetime.datetime.now(datetime.UTC)
-        self._name = (
-            f"speccache-{started:%Y%m%dT%H%M%SZ}-rank{rank.number}-{secrets.token_hex(4)}.json"
-        )
+        token = secrets.token_hex(4)
+        self._name = f"speccache-{started:%Y%m%dT%H%M%SZ}-rank{rank.number}-{token}.json"
+        self._status_name = f"status-{token}.json"
+        self._has_status = rank.leads and rank.world_size > 1
         self.started_at = started.timestamp()
         self._started = time.monotonic()
-        self._earlier = self._stamps()
+        # What has not changed since this process started may be a dead job's.
+        self._earlier = self._stamps() if rank.leads else {}
+        self._earlier_statuses = {} if rank.leads else self._statuses()
+        names = self._earlier if rank.leads else store.names(paths.RUNS)
+        self._last_earlier = max(filter(paths.RUN_NAME.fullmatch, names), default=None)
+        self._peer_records: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._beats = itertools.count()
+        self._progress = 0
+        self._saving = threading.Lock()
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="speccache-run-log", daemon=True)
@@ -77,6 +93,8 @@ class RunLog:
 
     def start(self) -> None:
         if not self._thread.is_alive():
+            if self._has_status:
+                self._store.remove(JOB_FOLDER, _STATUS_NAME)
             self._save()
             self._thread.start()
 
@@ -84,6 +102,7 @@ class RunLog:
         """Add to the record, and save it at once if it has been started."""
         with self._lock:
             self._record |= facts
+            self._changed = True
         if self._thread.is_alive():
             self._save()
 
@@ -113,6 +132,26 @@ class RunLog:
         self._record["environment_changes"] = sorted(changes)
         return sorted(changes)
 
+    def has_assigned_peer(self) -> bool:
+        """On rank 0: whether a live rank, in a job of this size, has been given its shards."""
+
+        def is_assigned(record: dict[str, Any]) -> bool:
+            is_running = record.get("state") == "running"
+            return is_running and "assignment" in record and self._is_of_this_size(record)
+
+        # A killed rank's record also says that it runs, but stops changing.
+        polls = 12 if any(map(is_assigned, map(self._read, self._earlier))) else 0
+        while not any(map(is_assigned, self._peers())):
+            if (polls := polls - 1) < 0:
+                return False
+            time.sleep(self._beat_seconds / 4)
+        return True
+
+    def announced_assignments(self) -> list[Any]:
+        """On other ranks: the checksum of the assignment that each live rank 0 has decided on."""
+        statuses = self._new_statuses(self._statuses())
+        return [status["assignment"] for status in statuses if status.get("assignment")]
+
     def wait(
         self,
         is_done: Callable[[], bool],
@@ -120,15 +159,26 @@ class RunLog:
         tick: Callable[[], None] = lambda: None,
     ) -> None:
         """Watch the files until `is_done`. Give up when a peer fails, or none of them gets on."""
-        seen, last_progress, pause = None, time.monotonic(), 0.01
+        seen, idle, pause = None, 0.0, 0.01
+        shards, polled = None, time.monotonic()
         while not is_done():
-            signs = (self._stamps(), len(self._store.names(paths.SHARDS)))
-            if signs != seen:
-                seen, last_progress = signs, time.monotonic()
-                failure = self._peer_failure()
-                if failure and not is_done():
-                    raise CaptureError(f"Gave up waiting for {describe()}, since {failure}")
-            elif time.monotonic() - last_progress > self._stall_timeout:
+            progress, failure = self._poll()
+            # A rank that was started again may still hear of its own earlier failure.
+            if failure and failure["rank"] != self._rank.number and not is_done():
+                raise CaptureError(
+                    f"Gave up waiting for {describe()}, since rank {failure['rank']} failed: "
+                    f"{failure['error']}"
+                )
+            # A long gap between polls means that this process was suspended, and its peers too.
+            now = time.monotonic()
+            idle, polled = idle + min(now - polled, self._stall_timeout / 5), now
+            if shards is None or idle > self._stall_timeout or self._rank.leads:
+                # Shards are also a sign of life when rank 0 is not there to report any.
+                before, shards = shards, len(self._store.names(paths.SHARDS))
+                idle = idle if shards == before else 0.0
+            if progress != seen:
+                seen, idle = progress, 0.0
+            elif idle > self._stall_timeout:
                 raise CaptureError(
                     f"No rank has made progress for {self._stall_timeout:g} s, while waiting for "
                     f"{describe()}. Run the same command again, on any number of ranks: it "
@@ -149,7 +199,10 @@ class RunLog:
             self._record["error"] = str(error)[:2000] or type(error).__name__
         # The record is no reason to hide the error that a full disk has raised already.
         with contextlib.suppress(OSError):
+            self._changed = True
             self._save()
+            if self._has_status and not error:
+                self._store.remove(JOB_FOLDER, re.compile(re.escape(self._status_name)))
 
     def discard(self) -> None:
         """Remove the record of a run that has written nothing else."""
@@ -158,19 +211,55 @@ class RunLog:
             self._store.remove(paths.RUNS, re.compile(re.escape(self._name)))
 
     def _beat(self) -> None:
-        while not self._stopped.wait(self._beat_seconds):
+        # Rank 0 begins quickly, since the others take their shards only once they see it alive.
+        pause = min(0.05, self._beat_seconds) if self._has_status else self._beat_seconds
+        while not self._stopped.wait(pause):
+            pause = min(1.5 * pause, self._beat_seconds)
             with contextlib.suppress(OSError):
-                if self._changed or self._busy:
+                if self._changed or self._busy or self._rank.world_size > 1:
                     self._save()
-                if self._rank.leads and self._rank.world_size > 1:
-                    self.peer_tokens = sum(record.get("tokens", 0) for record in self._peers())
 
     def _save(self) -> None:
-        with self._lock:
-            self._changed = False
-            counts = {name: round(value, 3) for name, value in self._counts.items()}
-            record = self._record | counts | {"seconds": round(time.monotonic() - self._started, 3)}
-        self._store.overwrite(f"{paths.RUNS}/{self._name}", json.dumps(record, indent=1).encode())
+        # One at a time, so that an older record never replaces a newer one.
+        with self._saving:
+            with self._lock:
+                self._progress += self._changed or self._busy
+                self._changed = False
+                record = self._record | {name: round(n, 3) for name, n in self._counts.items()}
+            record["seconds"] = round(time.monotonic() - self._started, 3)
+            record["progress"] = self._progress
+            text = json.dumps(record, indent=1)
+            self._store.overwrite(f"{paths.RUNS}/{self._name}", text.encode())
+            if self._has_status:
+                self._save_status(record)
+
+    def _save_status(self, record: dict[str, Any]) -> None:
+        progress, failure = self._poll()
+        has_failed = record["state"] == "failed"
+        if has_failed:
+            failure = failure or {"rank": 0, "error": record["error"]}
+        status = {
+            "world_size": self._rank.world_size,
+            "beat": next(self._beats),
+            "progress": [self._progress, progress],
+            "failure": failure,
+            "assignment": None if has_failed else record.get("assignment"),
+        }
+        self._store.overwrite(f"{JOB_FOLDER}/{self._status_name}", json.dumps(status).encode())
+
+    def _poll(self) -> tuple[int, dict[str, Any] | None]:
+        """Return a number that changes when any other rank gets on, and a failure of one."""
+        if not self._rank.leads:
+            statuses = self._statuses()
+            progress = hash(str([status.get("progress") for status in statuses.values()]))
+            failures = [status.get("failure") for status in self._new_statuses(statuses)]
+            return progress, failures[0] if failures and all(failures) else None
+        records = self._peers()
+        peers = list(filter(self._is_of_this_size, records))
+        self.peer_tokens = sum(record.get("tokens", 0) for record in peers)
+        alive = {self._rank.number} | {r["rank"] for r in peers if r["state"] != "failed"}
+        failed = ({"rank": r["rank"], "error": r["error"]} for r in peers if r["rank"] not in alive)
+        return hash(str([record.get("progress") for record in records])), next(failed, None)
 
     def _stamps(self) -> dict[str, int]:
         stamps = self._store.stamps(paths.RUNS, paths.RUN_NAME)
@@ -178,19 +267,32 @@ class RunLog:
         return stamps
 
     def _peers(self) -> list[dict[str, Any]]:
-        """Return the records that changed since this process started, in a job of its size."""
-        names = [name for name, stamp in self._stamps().items() if self._earlier.get(name) != stamp]
-        return [r for r in map(self._read, names) if r.get("world_size") == self._rank.world_size]
+        """Return the records that have changed since this process started."""
+        known = {name: entry for name, entry in self._peer_records.items() if entry[1]}
+        self._peer_records = records = {
+            name: known[name] if known.get(name, [None])[0] == stamp else (stamp, self._read(name))
+            for name, stamp in sorted(self._stamps().items())
+            if self._earlier.get(name) != stamp
+        }
+        return [record for _, record in records.values()]
 
-    def _peer_failure(self) -> str | None:
-        peers = self._peers()
-        alive = {self._rank.number} | {r["rank"] for r in peers if r["state"] != "failed"}
-        failed = (record for record in peers if record["rank"] not in alive)
-        return next((f"rank {r['rank']} failed: {r['error']}" for r in failed), None)
+    def _statuses(self) -> dict[str, dict[str, Any]]:
+        names = filter(_STATUS_NAME.fullmatch, self._store.names(JOB_FOLDER))
+        return {name: _read_object(self._store, f"{JOB_FOLDER}/{name}") for name in names}
+
+    def _new_statuses(self, statuses: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+        return [
+            status
+            for name, status in statuses.items()
+            if status != self._earlier_statuses.get(name) and self._is_of_this_size(status)
+        ]
+
+    def _is_of_this_size(self, record: dict[str, Any]) -> bool:
+        return record.get("world_size") == self._rank.world_size
 
     def _last_earlier_failure(self) -> str:
         """A peer that failed before this rank started cannot be told from an older job."""
-        last = self._read(max(self._earlier)) if self._earlier else {}
+        last = self._read(self._last_earlier) if self._last_earlier else {}
         if last.get("state") != "failed":
             return ""
         rank, error = last.get("rank"), last.get("error")
@@ -202,8 +304,12 @@ class RunLog:
 
 def read_run(store: Store, name: str) -> dict[str, Any]:
     """Return a record of runs/. No checksum covers it, so it may hold anything, or nothing."""
+    return _read_object(store, f"{paths.RUNS}/{name}")
+
+
+def _read_object(store: Store, path: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(store.read(f"{paths.RUNS}/{name}", _MAX_RECORD_BYTES)))
+        return dict(json.loads(store.read(path, _MAX_RECORD_BYTES)))
     except (DamagedFileError, OSError, ValueError, TypeError, RecursionError):
         return {}
 

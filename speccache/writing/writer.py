@@ -125,7 +125,7 @@ class Writer:
         with self._explaining():
             self._plan = plan = job.start(self._on_preflight)
         missing = job.missing_shards(plan)
-        self._own_shards.extend(n for n in missing if job.rank.owner(n) == job.rank.number)
+        self._own_shards.extend(filter(job.owns, missing))
         self._tokens_done = plan.totals.tokens - sum(plan.shards[n].tokens for n in missing)
         self._sink = ShardSink(
             self._store, plan, job.new_limit(), job.log, job.reporter, job.note_published

@@ -1,14 +1,24 @@
 """Ranks meet only in the folder, so threads that know their rank stand in for processes here."""
 
+import json
+import os
+import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+import xxhash
 
-from speccache import CaptureError, IdentityError
+from speccache import CaptureError, IdentityError, PreflightError
+from speccache.storage import open_store
+from speccache.storage.local import LocalStore
 from speccache.writing.ranks import Rank
+from speccache.writing.runs import RunLog
 from tests.support.caches import (
     Crash,
     files_of,
@@ -101,7 +111,7 @@ def test_a_rank_that_fails_ends_the_wait_at_once(tmp_path, as_ranks):
     )
     assert "rank 1 failed: out of memory" in str(waiting)
     again = dict.fromkeys(range(2), lambda: write_cache(tmp_path, PROMPTS, **OPTIONS))
-    assert as_ranks(2, again) == [[], ["s1", "s3", "s5"]]
+    assert as_ranks(2, again) == [["s1", "s5"], ["s3"]]
 
 
 def test_every_rank_checks_the_identity_before_it_writes(tmp_path, as_ranks):
@@ -136,3 +146,160 @@ def test_a_rank_that_comes_after_rank_0_has_failed_quotes_it(tmp_path, as_ranks)
     as_ranks(2, {0: lambda: write_cache(tmp_path, PROMPTS, max_bytes=1)})
     (error,) = as_ranks(2, {1: lambda: write_cache(tmp_path, PROMPTS, stall_timeout=0.2)})
     assert "rank 0, failed: The cache would take" in str(error)
+
+
+MANY = make_prompts([4] * 16)
+LOST = ["s3", "s7", "s11", "s15"]
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """A capture that lacks just the shards of one of four ranks. Returns the whole one's files."""
+    write_cache(tmp_path, MANY, **OPTIONS)
+    whole = files_of(tmp_path)
+    for name in ["manifest.json", *(f"shards/{int(lost[1:]):06d}.arrow" for lost in LOST)]:
+        (tmp_path / name).unlink()
+    return whole
+
+
+def resume(folder, after=None, **options):
+    """A rank's work, begun only once `after` is true."""
+
+    def work():
+        while after and not after():
+            time.sleep(0.01)
+        return write_cache(folder, MANY, **OPTIONS | options)
+
+    return work
+
+
+def has_shard(folder, number):
+    return (folder / f"shards/{number:06d}.arrow").exists
+
+
+def test_a_resume_balances_what_is_missing_though_each_rank_comes_later(tmp_path, as_ranks, uneven):
+    waits = [None, *(has_shard(tmp_path, number) for number in (3, 7, 11))]
+    work = {rank: resume(tmp_path, after) for rank, after in enumerate(waits)}
+    assert as_ranks(4, work) == [[lost] for lost in LOST]
+    assert files_of(tmp_path) == uneven
+    assert not (tmp_path / "runs/job").exists()
+
+
+def test_a_killed_jobs_files_do_not_decide_the_next_ones_shares(tmp_path, as_ranks, uneven):
+    (tmp_path / "runs/job").mkdir()
+    # The checksum of an empty list of moved shards.
+    killed = {"world_size": 4, "assignment": xxhash.xxh3_128_hexdigest(b"[]"), "progress": 1}
+    (tmp_path / "runs/job/status-00.json").write_text(json.dumps(killed))
+    (tmp_path / "runs/speccache-0.json").write_text(json.dumps(killed | {"state": "running"}))
+    work = dict.fromkeys(range(4), resume(tmp_path, stall_timeout=3))
+    work[0] = resume(tmp_path, lambda: len([*tmp_path.glob("runs/*.json")]) == 5, stall_timeout=3)
+    assert as_ranks(4, work) == [[lost] for lost in LOST]
+
+
+def test_a_second_job_takes_the_shares_of_one_that_is_running(tmp_path, as_ranks):
+    """Rank 1 has not begun in the first job, so a new balance would give rank 0 half its shards."""
+    work = {
+        0: resume(tmp_path),
+        2: resume(tmp_path, has_shard(tmp_path, 14)),
+        1: resume(tmp_path, lambda: len([*tmp_path.glob("runs/job/status-*")]) == 2),
+    }
+    assert as_ranks(2, work) == [
+        [f"s{n}" for n in range(0, 16, 2)],
+        [],
+        [f"s{n}" for n in range(1, 16, 2)],
+    ]
+
+
+@pytest.mark.parametrize("restarted", [0, 1])
+def test_one_rank_can_be_started_again_while_the_other_works(tmp_path, as_ranks, restarted):
+    is_working, has_returned = threading.Event(), threading.Event()
+
+    def slow(fields, prompt):
+        is_working.set()
+        assert has_returned.wait(60)
+        return make_values(fields, prompt)
+
+    def failing(fields, prompt):
+        assert is_working.wait(60)
+        if prompt.id in ("s12", "s13"):
+            raise Crash
+        return make_values(fields, prompt)
+
+    def returned(fields, prompt):
+        has_returned.set()
+        return make_values(fields, prompt)
+
+    def twice():
+        with pytest.raises(Crash):
+            resume(tmp_path, values=failing)()
+        return resume(tmp_path, values=returned)()
+
+    again, other = as_ranks(2, {restarted: twice, 1 - restarted: resume(tmp_path, values=slow)})
+    assert again == [f"s{12 + restarted}", f"s{14 + restarted}"]
+    assert other == [f"s{n}" for n in range(1 - restarted, 16, 2)]
+
+
+def test_a_failure_reaches_the_other_waiting_ranks_through_rank_0(tmp_path, as_ranks):
+    def failing(fields, prompt):
+        raise Crash("out of memory")
+
+    work = {0: resume(tmp_path), 1: resume(tmp_path), 2: resume(tmp_path, values=failing)}
+    assert all("rank 2 failed: out of memory" in str(e) for e in as_ranks(3, work)[:2])
+
+
+@pytest.mark.parametrize("world_size", [10, 100])
+def test_a_poll_by_every_rank_opens_files_in_proportion_to_the_ranks(
+    tmp_path, monkeypatch, world_size
+):
+    monkeypatch.setattr(RunLog, "_beat", lambda log: log._stopped.wait())
+    logs = [RunLog(open_store(tmp_path), Rank(n, world_size), {}, 60) for n in range(world_size)]
+    for log in logs:
+        log.start()
+    opened, real_open = [], LocalStore.open
+    monkeypatch.setattr(LocalStore, "open", lambda *args: opened.append(1) or real_open(*args))
+    for log in logs:
+        log.wait(iter([False, True]).__next__, str)
+    count = len(opened)
+    for log in logs:
+        log.stop(None)
+    assert world_size <= count <= 3 * world_size
+
+
+WAITER = """
+import sys
+from speccache.storage import open_store
+from speccache.writing.ranks import Rank
+from speccache.writing.runs import RunLog
+log = RunLog(open_store(sys.argv[1]), Rank(int(sys.argv[2]), 2), {}, 0.5)
+def tick():
+    print(flush=True)
+    input()
+log.wait(iter([False, False, True]).__next__, str, tick)
+"""
+
+
+@pytest.mark.parametrize("rank", "01")
+def test_time_spent_suspended_is_no_stall(tmp_path, rank):
+    command = [sys.executable, "-c", WAITER, tmp_path, rank]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as waiter:
+        waiter.stdout.readline()
+        os.kill(waiter.pid, signal.SIGSTOP)
+        time.sleep(0.7)
+        os.kill(waiter.pid, signal.SIGCONT)
+        waiter.communicate(b"\n\n", timeout=60)
+    assert waiter.returncode == 0
+
+
+def test_each_rank_checks_its_own_tmpdir_before_its_first_forward(tmp_path, as_ranks, monkeypatch):
+    def disk_usage(folder):
+        return SimpleNamespace(free=100 if Rank.find().number else 1 << 40)
+
+    def never(fields, prompt):
+        raise Crash
+
+    monkeypatch.setattr("shutil.disk_usage", disk_usage)
+    url = f"memory://{tmp_path.name}/cache"
+    first, second = as_ranks(2, {0: resume(url), 1: resume(url, values=never)})
+    assert isinstance(second, PreflightError)
+    assert "Rank 1 on " in str(second)
+    assert "Set TMPDIR" in str(first)

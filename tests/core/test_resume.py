@@ -6,11 +6,13 @@ import os
 import shutil
 import signal
 import traceback
+import weakref
 
 import pytest
 
 import speccache
 from speccache import IdentityError, PreflightError
+from speccache.writing import finish
 from tests.support.caches import (
     files_of,
     flip_bit,
@@ -242,3 +244,34 @@ def test_a_cache_is_known_by_its_head_when_plan_and_shards_are_gone(tmp_path, un
     for path in [*tmp_path.glob("*.json"), *tmp_path.glob("shards/*")]:
         path.unlink()
     assert_resumes(tmp_path, unbroken)
+
+
+def test_a_resume_says_which_shards_it_did_not_check(tmp_path):
+    class Notes(list, speccache.Reporter):
+        note = list.append
+
+    prompts, notes = make_prompts([4] * 4), Notes()
+    notes.append("Begun.")
+    write_cache(tmp_path / "fresh", prompts, shard_tokens=4, reporter=notes)
+    assert notes == ["Begun."]
+    write_until(tmp_path / "cache", prompts, "s3", shard_tokens=4)
+    write_cache(tmp_path / "cache", prompts, shard_tokens=4, reporter=notes)
+    assert "earlier runs: 3." in notes[-1]
+    assert f"`speccache validate {tmp_path / 'cache'}`" in notes[-1]
+
+
+def test_finishing_holds_few_large_descriptions_at_once(tmp_path, monkeypatch):
+    """The limit is scaled down, so that 20 samples make a large description."""
+    alive, counts, read = [], [], finish.read_description
+
+    def counting(file):
+        description = read(file)
+        alive.append(weakref.ref(description))
+        counts.append(sum(reference() is not None for reference in alive))
+        return description
+
+    monkeypatch.setattr(finish, "_DESCRIPTION_MEMORY", 64 << 10)
+    monkeypatch.setattr(finish, "read_description", counting)
+    write_cache(tmp_path, make_prompts([1] * 200), shard_tokens=20)
+    assert len(counts) == 10
+    assert max(counts) <= 3
