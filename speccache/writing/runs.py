@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -67,7 +67,7 @@ class RunLog:
         self._started = time.monotonic()
         # What has not changed since this process started may be a dead job's.
         self._earlier = self._stamps() if rank.leads else {}
-        self._earlier_statuses = {} if rank.leads else self._statuses()
+        self._earlier_statuses = self._statuses() if rank.world_size > 1 else {}
         names = self._earlier if rank.leads else store.names(paths.RUNS)
         self._last_earlier = max(filter(paths.RUN_NAME.fullmatch, names), default=None)
         self._peer_records: dict[str, tuple[int, dict[str, Any]]] = {}
@@ -93,9 +93,10 @@ class RunLog:
 
     def start(self) -> None:
         if not self._thread.is_alive():
-            if self._has_status:
-                self._store.remove(JOB_FOLDER, _STATUS_NAME)
             self._save()
+            if self._has_status:
+                # So that those of killed jobs do not pile up. A live one is soon written again.
+                self._remove_statuses(self._earlier_statuses)
             self._thread.start()
 
     def note(self, **facts: Any) -> None:
@@ -202,7 +203,7 @@ class RunLog:
             self._changed = True
             self._save()
             if self._has_status and not error:
-                self._store.remove(JOB_FOLDER, re.compile(re.escape(self._status_name)))
+                self._remove_statuses([self._status_name])
 
     def discard(self) -> None:
         """Remove the record of a run that has written nothing else."""
@@ -279,6 +280,9 @@ class RunLog:
     def _statuses(self) -> dict[str, dict[str, Any]]:
         names = filter(_STATUS_NAME.fullmatch, self._store.names(JOB_FOLDER))
         return {name: _read_object(self._store, f"{JOB_FOLDER}/{name}") for name in names}
+
+    def _remove_statuses(self, names: Iterable[str]) -> None:
+        self._store.remove(JOB_FOLDER, re.compile("|".join(map(re.escape, names))))
 
     def _new_statuses(self, statuses: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
         return [
