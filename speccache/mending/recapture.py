@@ -31,6 +31,7 @@ from speccache.writing.job import Job
 from speccache.writing.planning import Preparation
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Prompt, PromptSource
+from speccache.writing.ranks import Rank
 from speccache.writing.spool import Entry, Spool, publish_prepared
 
 
@@ -124,7 +125,10 @@ def keep_process_group(settings: CaptureSettings, stack: contextlib.ExitStack) -
     if not dist.is_initialized():
         timeout = datetime.timedelta(seconds=settings.stall_timeout)
         on_gpu = settings.device != "cpu" and torch.cuda.is_available()
-        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout)
+        backend, rank = "nccl" if on_gpu else "gloo", Rank.find()
+        dist.init_process_group(
+            backend, rank=rank.number, world_size=rank.world_size, timeout=timeout
+        )
         # After one rank's failure NCCL would wait for the others, and the error never be shown.
         stack.push(lambda failure, *_: None if failure and on_gpu else dist.destroy_process_group())
 

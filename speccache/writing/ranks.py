@@ -1,8 +1,9 @@
 """Which process of a job this is."""
 
+import contextlib
 import os
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 from speccache.errors import UsageError
@@ -24,19 +25,21 @@ class Rank:
     @classmethod
     def find(cls) -> Self:
         """Take the rank from RANK, or else from the process group, Open MPI or srun."""
-        task = cls._from_task_launcher()
         distributed = sys.modules.get("torch.distributed")
         if os.environ.get("RANK"):
             rank = cls._from_variables(*_TORCHRUN)
         elif distributed and distributed.is_available() and distributed.is_initialized():
             rank = cls(distributed.get_rank(), distributed.get_world_size(), _local("LOCAL_RANK"))
-        elif task and os.environ.get("WORLD_SIZE", "") in ("", str(task.world_size)):
-            return task
         else:
+            task = cls._from_task_launcher()
+            if task and os.environ.get("WORLD_SIZE", "") in ("", str(task.world_size)):
+                return task
             return cls._from_variables(*_TORCHRUN)
         # A script may hand on its task's rank, and leave the local rank out.
-        if task and task == rank and not os.environ.get("LOCAL_RANK"):
-            return replace(rank, local_rank=task.local_rank)
+        with contextlib.suppress(UsageError):
+            task = None if os.environ.get("LOCAL_RANK") else cls._from_task_launcher()
+            if task and task == rank:
+                return task
         return rank
 
     @classmethod

@@ -42,6 +42,7 @@ def export(monkeypatch):
         (f"{SRUN} RANK=11 WORLD_SIZE=16", (11, 16, 3)),
         (f"{SRUN} RANK=93 WORLD_SIZE=128 LOCAL_RANK=5", (93, 128, 5)),
         (f"{SRUN} RANK=0 WORLD_SIZE=1", (0, 1, 0)),
+        ("SLURM_STEP_NUM_TASKS=4 RANK=1 WORLD_SIZE=2", (1, 2, 0)),
         (MPIRUN, (5, 6, 2)),
         (f"{SRUN} {MPIRUN}", (5, 6, 2)),
         (f"{MPIRUN} RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", (1, 2, 1)),
@@ -101,16 +102,27 @@ from speccache_draft.ranks import process_group, sum_over_ranks
 with process_group(rank := Rank.find(), torch.device("cpu")):
     print(sum_over_ranks(torch.tensor(10 + rank.number)).item())
 """
+REPAIR_SUM_RANKS = """
+import contextlib, torch
+from speccache import CaptureSettings
+from speccache.mending.recapture import keep_process_group
+with contextlib.ExitStack() as stack:
+    settings = CaptureSettings(model="m", data=("d",), out="o", fsdp=2, device="cpu")
+    keep_process_group(settings, stack)
+    torch.distributed.all_reduce(total := torch.tensor(10 + torch.distributed.get_rank()))
+    print(total.item())
+"""
 
 
-def test_sruns_tasks_form_trains_process_group(export):
+@pytest.mark.parametrize("script", [SUM_RANKS, REPAIR_SUM_RANKS], ids=["train", "repair"])
+def test_sruns_tasks_form_a_process_group(export, script):
     with pytest.raises(UsageError, match="MASTER_PORT"), process_group(Rank(0, 2), None):
         pass
     with socket.create_server(("127.0.0.1", 0)) as free:
         export(f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free.getsockname()[1]} SLURM_STEP_NUM_TASKS=2")
     tasks = [
         subprocess.Popen(
-            [sys.executable, "-c", SUM_RANKS],
+            [sys.executable, "-c", script],
             env=os.environ | {"SLURM_PROCID": number},
             stdout=subprocess.PIPE,
         )
