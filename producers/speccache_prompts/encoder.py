@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tokenizers
 
-from speccache_prompts.faults import BadRow
+from speccache_prompts.errors import BadRow
 
 Ids: TypeAlias = "array[int]"
 # Text this many times longer than the tokens that are kept is not worth its memory.

@@ -3,6 +3,8 @@
 from enum import Enum
 
 _OTHER_TEMPLATE = "To keep it, give a template that prints it with --chat-template."
+#: In place of LOST_REASONING, where no option that turns thinking on is left to set.
+REASONING_NOT_PRINTED = f"the chat template loses the reasoning. {_OTHER_TEMPLATE}"
 
 
 class Notice(Enum):
@@ -16,6 +18,14 @@ class Notice(Enum):
         "with a template option such as enable_thinking."
     )
     LOST_TOOLS = f"the chat template loses the list of tools. {_OTHER_TEMPLATE}"
+    LOST_TOOL_PARAMETERS = (
+        "the chat template loses a tool's parameters. Write them as a JSON Schema, with "
+        "'properties'."
+    )
+    TOOLS_REPEATED = (
+        "the system prompt lists the tools too, so they appear twice. Remove them from the system "
+        "prompt, or remove the 'tools' column."
+    )
     LOST_TOOL_CALL = (
         "the chat template loses a tool call; an answer with nothing else in it is not "
         f"supervised. {_OTHER_TEMPLATE}"
@@ -43,7 +53,14 @@ class Notice(Enum):
     DOUBLED_BOS = "the tokens begin with two BOS. One was removed, unless they came as input_ids."
     ANSWERS_CUT_OFF = "later answers begin beyond --max-length and are left out."
     LESS_ROOM = "--max-length leaves the answer fewer tokens than --max-new-tokens."
-    UNFINISHED = "an answer has the finish_reason 'length', so no stop token is added to it."
+    UNFINISHED = (
+        "an answer was cut short (finish_reason 'length'), so no stop token is added to it."
+    )
+    LATER_TURNS = (
+        "there are several user turns and no answers. Only the first turn is answered, and the "
+        "later turns are left out."
+    )
+    PREFILLED = "the prompt ends in the start of an answer, which the target continues."
     UNANSWERED = "messages follow the last answer. They are left out."
     EMPTY_ANSWER = "an answer is empty. It is not supervised."
     GREETING_DROPPED = (

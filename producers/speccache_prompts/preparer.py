@@ -1,4 +1,4 @@
-"""One record in, its samples or its reject out. This is all that a worker process does."""
+"""One row in, its samples or its reject out. This is all that a worker process does."""
 
 import hashlib
 from collections.abc import Mapping
@@ -12,18 +12,19 @@ from speccache.plugin import Reject
 from speccache_prompts.chat.builders import Builders
 from speccache_prompts.chat.template import Template
 from speccache_prompts.encoder import Encoder
-from speccache_prompts.faults import BadRow
-from speccache_prompts.inputs.records import Record
+from speccache_prompts.errors import RAISE_MAX_LENGTH, BadRow
+from speccache_prompts.inputs.raw_rows import RawRow
 from speccache_prompts.notices import Notice
+from speccache_prompts.rows.conversation import Conversation
 from speccache_prompts.rows.keys import Keys
-from speccache_prompts.rows.shapes import Conversation, Row, parse_row
+from speccache_prompts.rows.parse import parse_row
 from speccache_prompts.rows.tokens import Tokens
 
 NO_SUPERVISED_TOKEN = "no token is supervised"
 # A cache takes 1024 characters, and an id may gain the number of an answer.
 _MAX_LABEL = 1000
-#: Records with their numbers in the whole data, from 1.
-Batch = list[tuple[int, Record]]
+#: Rows with their numbers in the whole data, from 1.
+Batch = list[tuple[int, RawRow]]
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Outcome:
     unread: set[tuple[str, str]] = field(default_factory=set)
     #: Of the template, which is looked at when the first conversation comes.
     warnings: tuple[str, ...] = ()
+    #: Of a rejected row: see `BadRow`.
+    remedy: str = ""
 
 
 class Preparer:
@@ -56,26 +59,26 @@ class Preparer:
         self._builders = None if encoder is None else Builders(settings, encoder, templates)
 
     def __call__(self, batch: Batch) -> list[Outcome]:
-        return [self._prepare(number, record) for number, record in batch]
+        return [self._prepare(number, raw) for number, raw in batch]
 
-    def _prepare(self, number: int, record: Record) -> Outcome:
+    def _prepare(self, number: int, raw: RawRow) -> Outcome:
         outcome = Outcome(f"row-{number}")
 
-        def reject(name: str, fault: BadRow) -> Reject:
-            reason, detail, file = map(label, (fault.reason, fault.detail, record.file))
-            return Reject(id=name, reason=reason, detail=detail, file=file, line=record.line)
+        def reject(name: str, error: BadRow) -> Reject:
+            reason, detail, file = map(label, (error.reason, error.detail, raw.file))
+            return Reject(id=name, reason=reason, detail=detail, file=file, line=raw.line)
 
         try:
-            columns = Keys(record.row())
+            columns = Keys(raw.row())
             outcome.id = _column_label(columns, "id", "conversation_id", "uuid") or outcome.id
             row = parse_row(columns, needs_answer=not self._settings.generate)
-            samples = self._samples(row, outcome)
-        except BadRow as fault:
-            return Outcome(outcome.id, rejects=[reject(outcome.id, fault)])
+            samples = self._samples(row.content, outcome)
+        except BadRow as error:
+            return Outcome(outcome.id, rejects=[reject(outcome.id, error)], remedy=error.remedy)
         source = _column_label(columns, "source")
-        ending = "" if self._settings.generate else _finish_reason(columns, row, outcome.notices)
+        ending = "" if Notice.ANSWERS_CUT_OFF in outcome.notices else label(row.finish_reason)
         outcome.unread.update(("column", name) for name in columns.unread())
-        faults = {}
+        errors = {}
         for answer, tokens in samples.items():
             name = outcome.id if len(samples) == 1 else f"{outcome.id}#{answer}"
             try:
@@ -88,16 +91,17 @@ class Preparer:
                     ends = ending and answer == max(samples) and not cut
                     attributes = {"finish_reason": ending} if ends else {}
                     prompt = Prompt(name, kept.ids, kept.mask, source=source, attributes=attributes)
-            except BadRow as fault:
-                faults[name] = fault
+            except BadRow as error:
+                errors[name] = error
             else:
                 outcome.prompts.append(prompt)
         if not outcome.prompts:
-            return Outcome(outcome.id, rejects=[reject(outcome.id, next(iter(faults.values())))])
-        outcome.rejects = [reject(name, fault) for name, fault in faults.items()]
+            first = next(iter(errors.values()))
+            return Outcome(outcome.id, rejects=[reject(outcome.id, first)], remedy=first.remedy)
+        outcome.rejects = [reject(name, error) for name, error in errors.items()]
         return outcome
 
-    def _samples(self, row: Row, outcome: Outcome) -> dict[int, Tokens]:
+    def _samples(self, row: Tokens | Conversation | str, outcome: Outcome) -> dict[int, Tokens]:
         if isinstance(row, Tokens):
             if self._has_two_bos(row):
                 outcome.notices.add(Notice.DOUBLED_BOS)
@@ -111,7 +115,7 @@ class Preparer:
             samples = {1: self._plain_text(row, self._encoder, outcome.notices)}
         else:
             builder, outcome.warnings = self._builders.of(row)
-            outcome.unread.update(("message key", key) for m in row.messages for key in m.unread)
+            outcome.unread.update(("message key", key) for key in row.unread)
             outcome.unread.update(
                 ("template option", n) for n in self._builders.unread_options(row)
             )
@@ -152,7 +156,10 @@ class Preparer:
         room, limit = self._settings.max_new_tokens or 0, self._settings.max_length
         if limit is not None and len(ids) + room > limit:
             if (room := limit - len(ids)) < 1:
-                raise BadRow("the prompt leaves no room for an answer within --max-length")
+                raise BadRow(
+                    "the prompt leaves no room for an answer within --max-length",
+                    remedy=RAISE_MAX_LENGTH,
+                )
             notices.add(Notice.LESS_ROOM)
         return Prompt(name, ids, tokens.mask, source=source, max_new_tokens=room)
 
@@ -171,23 +178,15 @@ class Preparer:
         supervised = int(mask.sum())
         if supervised < least:
             cut = " within --max-length" if len(ids) < len(tokens.ids) else ""
+            remedy = RAISE_MAX_LENGTH if cut else ""
             if not supervised:
-                raise BadRow(NO_SUPERVISED_TOKEN + cut, f"{len(ids):,} tokens")
+                raise BadRow(NO_SUPERVISED_TOKEN + cut, f"{len(ids):,} tokens", remedy)
             raise BadRow(
                 f"fewer tokens than --min-supervised-tokens are supervised{cut}",
                 f"{supervised:,} of {len(ids):,} tokens",
+                remedy,
             )
         return Tokens(ids, mask.copy())
-
-
-def _finish_reason(columns: Keys, row: Row, notices: set[Notice]) -> str:
-    """How the row's last answer ended, if that is the answer with which its samples end."""
-    if not isinstance(row, Conversation):
-        return _column_label(columns, "finish_reason")
-    last = next(message for message in reversed(row.messages) if message.role == "assistant")
-    kept = last.wanted and not last.is_empty and Notice.ANSWERS_CUT_OFF not in notices
-    columns.ignore("finish_reason")
-    return label(last.finish_reason) if kept else ""
 
 
 def _column_label(columns: Keys, *names: str) -> str:

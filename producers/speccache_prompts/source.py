@@ -14,13 +14,16 @@ from speccache import CaptureSettings, Prompt, Reporter, UsageError
 from speccache.plugin import PromptSource, Reject, SourceReport, TargetInfo
 from speccache_prompts.chat.template import load_templates, templates_sha256
 from speccache_prompts.inputs.locate import locate
-from speccache_prompts.inputs.records import Record
+from speccache_prompts.inputs.raw_rows import RawRow
 from speccache_prompts.inputs.repeats import data_sha256, repeated
 from speccache_prompts.pool import map_in_workers
 from speccache_prompts.preparer import Batch, Outcome, Preparer
-from speccache_prompts.tally import Tally
+from speccache_prompts.statistics import RowStatistics
 from speccache_prompts.tokenizer import load_tokenizer
 
+#: Raise this when some row gives other tokens, masks or attributes than it did. A resume of a
+#: capture that another version planned then reads the data again, and compares.
+ROW_PARSER = "2"
 BATCH_ROWS = 128
 BATCH_CHARACTERS = 1 << 18
 # Starting workers takes about as long as this many batches do.
@@ -37,9 +40,9 @@ class ConversationSource(PromptSource):
         self._templates = load_templates(settings, self._tokenizer)
         self._date = settings.template_date or datetime.date.today()
         self._identified_data: str | None = None
-        self._tally = Tally(settings, [], self._count_rows)
+        self._statistics = RowStatistics(settings, [], self._count_rows)
         self.tokenizer = self._tokenizer.info if self._tokenizer else None
-        self.origin = {"data": ", ".join(settings.data)}
+        self.origin = {"data": ", ".join(settings.data), "row_parser": ROW_PARSER}
         if settings.chat_template:
             self.origin = {**self.origin, "chat_template": settings.chat_template}
 
@@ -70,23 +73,23 @@ class ConversationSource(PromptSource):
 
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
         warnings = self._data.warnings + repeated(self._data.inputs) + self._unread_options()
-        self._tally = tally = Tally(self._settings, warnings, self._count_rows)
+        self._statistics = statistics = RowStatistics(self._settings, warnings, self._count_rows)
         for outcomes in self._outcomes(self._batches(reporter)):
             for outcome in outcomes:
-                tally.add(outcome)
+                statistics.add(outcome)
                 yield from outcome.prompts
                 yield from outcome.rejects
-            reporter.progress("tokenise", tally.rows, None, "rows")
-        tally.finish()
+            reporter.progress("tokenise", statistics.rows, None, "rows")
+        statistics.finish()
         if self._identified_data not in (None, self._data_sha256()):
             raise UsageError(
                 f"The data ({self.origin['data']}) changed while it was read. Run again once "
                 "nothing writes to it."
             )
-        reporter.progress("tokenise", tally.rows, tally.rows, "rows")
+        reporter.progress("tokenise", statistics.rows, statistics.rows, "rows")
 
     def report(self) -> SourceReport:
-        return self._tally.report()
+        return self._statistics.report()
 
     def tokenizer_json(self) -> str | None:
         return self._tokenizer.to_json() if self._tokenizer else None
@@ -104,32 +107,34 @@ class ConversationSource(PromptSource):
             if not any(template.reads(name) for template in self._templates.values())
         ]
 
-    def _records(self) -> Iterator[tuple[int, Record]]:
-        return enumerate((record for part in self._data.inputs for record in part.records()), 1)
+    def _raw_rows(self) -> Iterator[tuple[int, RawRow]]:
+        return enumerate((raw for part in self._data.inputs for raw in part.raw_rows()), 1)
 
     def _count_rows(self) -> int:
-        return sum(1 for _ in itertools.islice(self._records(), self._settings.limit))
+        return sum(1 for _ in itertools.islice(self._raw_rows(), self._settings.limit))
 
-    def _chosen_records(self, reporter: Reporter) -> Iterator[tuple[int, Record]]:
+    def _chosen_rows(self, reporter: Reporter) -> Iterator[tuple[int, RawRow]]:
         limit, seed = self._settings.limit, self._settings.seed
         if limit is None or seed is None:
-            return itertools.islice(self._records(), limit)
+            return itertools.islice(self._raw_rows(), limit)
 
-        def lot(number: int) -> bytes:
+        def sort_key(number: int) -> bytes:
             # A hash, since a library's random stream may change between its versions.
             if number % 4096 == 0:
                 reporter.progress("draw rows", number, None, "rows")
             return hashlib.blake2b(f"{seed} {number}".encode(), digest_size=8).digest()
 
-        drawn = set(heapq.nsmallest(limit, (number for number, _ in self._records()), key=lot))
-        return (entry for entry in self._records() if entry[0] in drawn)
+        drawn = set(
+            heapq.nsmallest(limit, (number for number, _ in self._raw_rows()), key=sort_key)
+        )
+        return (entry for entry in self._raw_rows() if entry[0] in drawn)
 
     def _batches(self, reporter: Reporter) -> Iterator[Batch]:
         batch: Batch = []
         size = 0
-        for number, record in self._chosen_records(reporter):
-            batch.append((number, record))
-            size += record.size
+        for number, raw in self._chosen_rows(reporter):
+            batch.append((number, raw))
+            size += raw.size
             if len(batch) >= BATCH_ROWS or size >= BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0

@@ -10,7 +10,7 @@ from typing import Any
 from speccache import CaptureSettings, UsageError
 from speccache.plugin import TokenizerInfo, require_extra
 from speccache_prompts.encoder import Encoder
-from speccache_prompts.faults import first_line
+from speccache_prompts.errors import first_line
 
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 

@@ -14,7 +14,11 @@ from speccache.format.hashing import canonical_json
 
 #: The one member that takes a pass over the data to know: the hash of all ids and masks.
 TOKENS = "tokens"
+#: The member of a plan's origin in which a prompt source states the version of its parsing. It is
+#: no part of the identity, since most data gives the same tokens under every version.
+ROW_PARSER = "row_parser"
 
+_GO_BACK = "Go back to the cache's values to resume it, or give a new --out folder."
 _MAX_SHOWN = 12
 _MISSING = object()
 
@@ -53,7 +57,9 @@ def differences(
             yield prefix + name, _show(one), _show(other)
 
 
-def require_same(folder: str, cached: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+def require_same(
+    folder: str, cached: Mapping[str, Any], current: Mapping[str, Any], *, advice: str = _GO_BACK
+) -> None:
     lines = [
         f"  {name}: the cache has {one}, this run has {other}"
         for name, one, other in differences(cached, current)
@@ -64,7 +70,7 @@ def require_same(folder: str, cached: Mapping[str, Any], current: Mapping[str, A
         raise IdentityError(
             f"{folder} holds a capture with another identity, and was left as it is:\n"
             + "\n".join(lines)
-            + "\nGo back to the cache's values to resume it, or give a new --out folder."
+            + f"\n{advice}"
         )
 
 

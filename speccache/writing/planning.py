@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.codecs.prefixes import count_repeated
-from speccache.errors import DamagedFileError, PreflightError, UsageError
+from speccache.errors import DamagedFileError, IdentityError, PreflightError, UsageError
 from speccache.format import paths
 from speccache.format.codec import CODECS, Codec
 from speccache.format.documents import Plan, PlannedShard, Totals, seal
 from speccache.format.fields import columns_of
 from speccache.format.hashing import PIECE_TOKENS, canonical_json, checksum
-from speccache.format.identity import TOKENS, join_identity, require_same
+from speccache.format.identity import ROW_PARSER, TOKENS, join_identity, require_same
 from speccache.format.limits import MAX_DOCUMENT_BYTES, MAX_SHARD_ENTRIES
 from speccache.reading.attachments import parse_config
 from speccache.reporting import Reporter
@@ -128,7 +128,10 @@ class Planner:
         return files
 
     def check(self, plan: Plan, reporter: Reporter) -> None:
-        """Refuse a plan of another identity. Only plain prompts are read for that."""
+        """Refuse a plan of another identity.
+
+        The prompts are read for that only if they are plain, or another parser planned them.
+        """
         cached = {name: value for name, value in plan.identity.items() if name != TOKENS}
         require_same(self._folder, cached, self._identify(plan.identity))
         ours = plan.model_copy(update=self._described())
@@ -136,8 +139,10 @@ class Planner:
         if isinstance(self.source, PlainPrompts):
             with self.prepare(plan, None, reporter):
                 pass
+        elif self._parser_changed(plan):
+            self._check_rows(plan, reporter)
         for name, now in self._origin.items():
-            if (before := plan.origin.get(name, now)) != now:
+            if name != ROW_PARSER and (before := plan.origin.get(name, now)) != now:
                 reporter.note(f"The {name} was {before} and is now {now}: the content is the same.")
         if self._shard_tokens not in (None, plan.shard_tokens):
             reporter.note(f"Keeping the plan's shards of {plan.shard_tokens:,} tokens.")
@@ -160,14 +165,41 @@ class Planner:
                     raise PreflightError("There is no sample to capture. Check the data.")
                 yield self._make_plan(identity, spool, order, lengths)
                 return
-            require_same(self._folder, existing.identity, identity)
+            advice = {}
+            if self._parser_changed(existing):
+                before = existing.totals
+                advice["advice"] = _parsed_otherwise(
+                    f"They gave {before.samples:,} sample(s) with {before.supervised_tokens:,} "
+                    f"supervised tokens and {before.rejected:,} reject(s), and now give "
+                    f"{np.count_nonzero(lengths):,} with {spool.supervised_tokens:,} and "
+                    f"{spool.reject_reasons.total():,}."
+                )
+            require_same(self._folder, existing.identity, identity, **advice)
             counts = [shard.samples + shard.rejects for shard in existing.shards]
             groups = np.split(order, np.cumsum(counts)[:-1])
             planned = checksum(*(shard.prompts.encode() for shard in existing.shards))
             found = checksum(*(spool.entries_hash(group).encode() for group in groups))
             name = "the hash of sample ids, sources and rejects"
-            require_same(self._folder, {name: planned}, {name: found})
+            require_same(self._folder, {name: planned}, {name: found}, **advice)
             yield Preparation(existing, spool, groups)
+
+    def _parser_changed(self, plan: Plan) -> bool:
+        ours = self.source.origin.get(ROW_PARSER)
+        return ours is not None and ours != plan.origin.get(ROW_PARSER)
+
+    def _check_rows(self, plan: Plan, reporter: Reporter) -> None:
+        """Hold the rows against the plan, which a resume from prepared/ would otherwise trust."""
+        reporter.note("Another version of speccache began this capture. Checking its rows.")
+        try:
+            with self.prepare(plan, None, reporter):
+                pass
+        except IdentityError:
+            raise
+        except PreflightError as error:
+            raise IdentityError(
+                f"{self._folder} holds a capture whose identity cannot be confirmed, and was left "
+                f"as it is. {_parsed_otherwise(str(error))}"
+            ) from None
 
     def _identify(self, pinned: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
         source = self.source.identify(pinned)
@@ -238,7 +270,10 @@ class Planner:
             shards=(),
             **self._described(),
         )
-        other_bytes = self._sizes.other_bytes(len(seal(plan))) + self.recipe.head_bytes
+        # Without the parser's version, so that a repair makes an older cache's lost plan exactly.
+        origin = {name: value for name, value in self._origin.items() if name != ROW_PARSER}
+        plan_bytes = len(seal(plan.model_copy(update={"origin": origin})))
+        other_bytes = self._sizes.other_bytes(plan_bytes) + self.recipe.head_bytes
         planned_bytes = shard_bytes + other_bytes + sum(map(len, self.attachments.values()))
         if plan.bytes_are_upper_bound:
             planned_bytes += shard_bytes // _FRAMING_MARGIN + 1024
@@ -253,6 +288,13 @@ class Planner:
         plan_id = checksum(canonical_json(plan.model_dump(mode="json", include=_DECIDES_SHARDS)))
         plan = plan.model_copy(update={"id": plan_id})
         return Preparation(plan, spool, groups, by_codec, unshared)
+
+
+def _parsed_otherwise(facts: str) -> str:
+    return (
+        "Another version of speccache began it, and this one reads some of its rows differently. "
+        f"{facts} Give a new --out folder, or finish it with the version that began it."
+    )
 
 
 def default_shard_tokens(total_tokens: int, total_bytes: int) -> int:

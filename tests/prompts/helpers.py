@@ -1,6 +1,7 @@
 """Tiny BPE tokenizers, templates of our own, and a way to run the source over rows."""
 
 import functools
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,25 @@ TOOLS = (
     "{{ m.content }}{% for c in m.tool_calls %}"
     "[{{ c.id }} {{ c.function.name }} {{ c.function.arguments | tojson }}]{% endfor %}<|end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+# Prints all that a message can hold, in a syntax of its own, and a tool's result as JSON.
+AGENT = (
+    "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
+    "{% if reasoning_effort %}<|turn|>effort\n{{ reasoning_effort }}<|end|>\n{% endif %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<plan>{{ m.reasoning_content }}</plan>{% endif %}"
+    "{{ m.content | tojson if m.role == 'tool' else m.content }}"
+    "{% for c in m.tool_calls %}({{ c.function.name }} {{ c.function.arguments | tojson }})"
+    "{% endfor %}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+# Writes calls and results in Hermes tags, and prints any content as Python does.
+HERMES = (
+    "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{% if m.role == 'tool' %}"
+    "<tool_response>\n{{ m.content }}\n</tool_response>{% else %}{{ m.content }}{% endif %}"
+    "{% for c in m.tool_calls %}{{ '\n' if m.content or not loop.first }}"
+    "<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
+    "{% endfor %}<|end|>\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 
 _TRAINING_TEXT = [
@@ -122,8 +142,8 @@ def system(content):
 def chat(*texts, **columns):
     """A row in which user and assistant take turns. A message may be given whole."""
     messages = [
-        text if isinstance(text, dict) else (user, assistant)[place % 2](text)
-        for place, text in enumerate(texts)
+        text if isinstance(text, dict) else (user, assistant)[position % 2](text)
+        for position, text in enumerate(texts)
     ]
     return {"messages": messages, **columns}
 
@@ -170,6 +190,16 @@ class Result:
             [self.decode(prompt.input_ids[start:end]) for start, end in stretches(prompt)]
             for prompt in self.prompts
         ]
+
+    @property
+    def marked(self):
+        """Each sample's text, with its supervised stretches in double brackets."""
+        texts = []
+        for prompt in self.prompts:
+            edges = [0, *(edge for span in stretches(prompt) for edge in span), len(prompt)]
+            pieces = [self.decode(prompt.input_ids[a:b]) for a, b in itertools.pairwise(edges)]
+            texts.append("".join(f"[[{p}]]" if n % 2 else p for n, p in enumerate(pieces)))
+        return texts
 
     @property
     def values(self):

@@ -50,7 +50,11 @@ TEMPLATES = {
     "glm-5.2": (_GLM, "</think>", "R</think>"),
     "gpt-oss": (_OSS, _FINAL, _ANALYSIS),
     "gemma3": (Family("<bos>", "<eos>", "<end_of_turn>"), "", None),
-    "gemma4": (Family("<bos>", "<eos>", "<turn|>", "<|tool_response>"), "", None),
+    "gemma4": (
+        Family("<bos>", "<eos>", "<turn|>", "<|tool_response>"),
+        "",
+        "<|channel>thought\nR\n<channel|>",
+    ),
     "mistral-nemo": (_MISTRAL, "", None),
     "mistral-small-3.2": (_MISTRAL, "", None),
     "ministral-3-reasoning": (_MISTRAL, "", "[THINK]R[/THINK]"),

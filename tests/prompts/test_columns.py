@@ -160,12 +160,12 @@ def test_rows_may_all_have_other_options(model_with):
 def test_what_is_not_read_is_counted(model):
     summary = [{"type": "reasoning.summary", "summary": "Adds"}]
     rows = [
-        chat({**user("Q"), "loss": True}, assistant("A", reasoning_details=summary), score=0),
+        chat({**user("Q"), "lang": "en"}, assistant("A", reasoning_details=summary), score=0),
         chat("Q", "A", id="a", source="web", score=1, note="", chat_template_kwargs={"tone": 1}),
     ]
     columns, keys, options = prepare(model, rows).warnings.split("\n")
     assert "columns are not read (rows in brackets): 'score' (2)." in columns
-    assert "'loss' (1), 'reasoning_details' (1)." in keys
+    assert "'lang' (1), 'reasoning_details' (1)." in keys
     assert "'tone' (1)." in options
 
 

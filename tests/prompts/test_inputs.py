@@ -109,7 +109,7 @@ def test_a_broken_first_line_costs_one_row(model):
     assert ([reject.line for reject in result.rejects], len(result.prompts)) == ([1], 20)
 
 
-def test_faults_in_an_array_have_their_line(model, tmp_path):
+def test_errors_in_an_array_have_their_line(model, tmp_path):
     good = json.dumps(ROWS[0])
     data = write(tmp_path / "a.json", f"[\n{good},\n\n7,\n{good}]")
     assert [reject.line for reject in read(model, data, max_reject_rate=1).rejects] == [4]

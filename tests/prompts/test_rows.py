@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from speccache import PreflightError, UsageError
-from speccache_prompts.inputs import records
+from speccache_prompts.inputs import raw_rows
 from tests.prompts.helpers import (
     TOOLS,
     assistant,
@@ -165,7 +165,7 @@ def test_a_bad_row_is_listed_with_file_line_and_reason(model, row, reason):
 
 @pytest.mark.parametrize("length", [5_000, 3_000_000])
 def test_a_line_past_the_limit_is_skipped(model, monkeypatch, length):
-    monkeypatch.setattr(records, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(raw_rows, "MAX_ROW_CHARACTERS", 1000)
     result = prepare(model, [GOOD, {"text": "x" * length}, "{", GOOD], max_reject_rate=0.5)
     assert [reject.line for reject in result.rejects] == [2, 3]
     assert "longer than the limit" in result.rejects[0].reason

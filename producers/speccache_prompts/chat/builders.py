@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from speccache import CaptureSettings, UsageError
-from speccache_prompts.chat.dialect import Dialect
+from speccache_prompts.chat.profile import TemplateProfile
 from speccache_prompts.chat.samples import SampleBuilder
-from speccache_prompts.chat.template import Template, option_fault
+from speccache_prompts.chat.template import Template, option_error
 from speccache_prompts.encoder import Encoder
-from speccache_prompts.faults import BadRow
-from speccache_prompts.rows.keys import is_blank
-from speccache_prompts.rows.messages import to_json
-from speccache_prompts.rows.shapes import Conversation
+from speccache_prompts.errors import BadRow
+from speccache_prompts.rows.conversation import Conversation
+from speccache_prompts.rows.dialects.openai import SWITCH_KEYS
+from speccache_prompts.rows.values import is_blank, to_json
 
 # Every row may have options of its own.
 _MAX_KEPT = 64
@@ -31,20 +31,26 @@ class Builders:
         """Return the builder, and the warnings about its template."""
         name = self._template_name(row)
         template = self._templates[name]
+        for unread in sorted(row.unread):
+            if unread not in SWITCH_KEYS and template.reads_message_key(unread):
+                raise BadRow(
+                    f"the chat template reads a message's {unread!r}, which is not supported; "
+                    "move it into 'content', or remove it"
+                )
         options = self._options(row, template)
         key = (name, to_json(options) if options else "")
         if key not in self._kept:
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
-            settings, dialect = self._settings, self._dialect(template, options)
+            settings, profile = self._settings, self._profile(template, options)
             builder = SampleBuilder(
-                dialect,
+                profile,
                 self._encoder,
                 max_length=settings.max_length,
                 mask_reasoning=settings.mask_reasoning,
                 last_turn_only=settings.last_turn_only,
             )
-            self._kept[key] = builder, tuple(dialect.warnings())
+            self._kept[key] = builder, tuple(profile.warnings())
         return self._kept[key]
 
     def unread_options(self, row: Conversation) -> list[str]:
@@ -63,8 +69,8 @@ class Builders:
     def _options(self, row: Conversation, template: Template) -> dict[str, Any]:
         options = {name: value for name, value in row.options.items() if template.reads(name)}
         for name, value in options.items():
-            if fault := option_fault(name, value):
-                raise BadRow(f"the row's template option {name!r} {fault}")
+            if error := option_error(name, value):
+                raise BadRow(f"the row's template option {name!r} {error}")
             if self._settings.template_options.get(name, value) != value:
                 raise BadRow(
                     f"the row sets the template option {name!r} to another value than "
@@ -72,11 +78,11 @@ class Builders:
                 )
         return options
 
-    def _dialect(self, template: Template, options: dict[str, Any]) -> Dialect:
+    def _profile(self, template: Template, options: dict[str, Any]) -> TemplateProfile:
         if not options:
-            return Dialect(template, self._encoder)
+            return TemplateProfile(template, self._encoder)
         try:
             variables = {**template.variables, **options}
-            return Dialect(replace(template, variables=variables), self._encoder)
+            return TemplateProfile(replace(template, variables=variables), self._encoder)
         except UsageError as error:
             raise BadRow("the chat template fails with the row's options", str(error)) from None

@@ -1,10 +1,11 @@
-"""What a template left out of the text."""
+"""What a template left out of the text, or prints a second time."""
 
 import json
 from collections import Counter
+from typing import Any
 
 from speccache_prompts.notices import Notice
-from speccache_prompts.rows.messages import Message
+from speccache_prompts.rows.conversation import Message
 
 _BY_ROLE = {
     "system": Notice.LOST_SYSTEM_PROMPT,
@@ -19,7 +20,10 @@ def lost_from_prompt(prompt: str, history: list[Message]) -> set[Notice]:
     lost = set()
     at = 0
     for message in history:
-        if message.role != "assistant":
+        if message.value is not None:  # The template may print it in a syntax of its own.
+            if any(_find(prompt, text, 0) < 0 for text in _texts_in(message.value)[:1]):
+                lost.add(Notice.LOST_TOOL_RESULT)
+        elif message.role != "assistant":
             # Going on from the last find keeps this linear; a system prompt may have been moved.
             found = _find(prompt, message.content, at)
             if found < 0 and _find(prompt, message.content, 0) < 0:
@@ -42,6 +46,32 @@ def lost_from_answer(completion: str, answer: Message) -> set[Notice]:
         if any(rest.count(name) < count for name, count in names.items()):
             lost.add(Notice.LOST_TOOL_CALL)
     return lost
+
+
+def lists_tools(history: list[Message], tools: list[dict[str, Any]]) -> bool:
+    """Whether the system prompt already defines the tools, as Hermes's does."""
+    system = "".join(m.content for m in history if m.role in ("system", "developer"))
+    names = [tool["function"]["name"] for tool in tools]
+    return any(
+        f'"name": "{name}"' in system.replace("'", '"').replace('":"', '": "') for name in names
+    )
+
+
+def loses_parameters(prompt: str, tools: list[dict[str, Any]]) -> bool:
+    """Some templates print only the `properties` of a JSON Schema, which xLAM's tools lack."""
+    for tool in tools:
+        schema = tool["function"].get("parameters") or {}
+        names = [name for name, value in schema.items() if isinstance(value, dict)]
+        if "properties" not in schema and any(_find(prompt, name, 0) < 0 for name in names):
+            return True
+    return False
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _texts_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _find(text: str, content: str, start: int) -> int:

@@ -1,23 +1,26 @@
 """A conversation's samples: as few as keep every answer behind the tokens it is served with."""
 
-import re
+import itertools
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from speccache_prompts.chat.dialect import Dialect
-from speccache_prompts.chat.omissions import lost_from_answer, lost_from_prompt
+from speccache_prompts.chat.omissions import (
+    lists_tools,
+    loses_parameters,
+    lost_from_answer,
+    lost_from_prompt,
+)
+from speccache_prompts.chat.profile import TemplateProfile
 from speccache_prompts.chat.template import Spans
-from speccache_prompts.chat.turns import Turn, Turns
+from speccache_prompts.chat.turns import Turn, TurnRenderer
 from speccache_prompts.encoder import Encoder, GrowingText, Ids, common_length
-from speccache_prompts.faults import BadRow
+from speccache_prompts.errors import USE_GENERATE, BadRow
 from speccache_prompts.notices import Notice
-from speccache_prompts.rows.messages import CLOSE_THINK, OPEN_THINK, Message, split_at_any_closer
-from speccache_prompts.rows.shapes import Conversation
+from speccache_prompts.rows.conversation import Conversation, Message
+from speccache_prompts.rows.think_tags import CLOSE_THINK, split_at_any_closer
 from speccache_prompts.rows.tokens import Tokens
-
-_EMPTY_BLOCK = re.compile(rf"\s*({OPEN_THINK})?\s*{CLOSE_THINK}\s*")
 
 
 @dataclass
@@ -37,7 +40,7 @@ class _Sample:
 
 @dataclass(frozen=True)
 class SampleBuilder:
-    dialect: Dialect
+    profile: TemplateProfile
     encoder: Encoder
     max_length: int | None
     mask_reasoning: bool
@@ -50,17 +53,22 @@ class SampleBuilder:
         indices = self._supervised(messages, answers, notices)
         text = GrowingText(self.encoder, self.max_length)
         samples: list[_Sample] = []
-        for turn in Turns(self.dialect, messages, conversation.tools).at(indices):
+        skipped = "the tool calls"
+        for turn in TurnRenderer(self.profile, messages, conversation.tools).at(indices):
             answer = messages[turn.index]
             lost = lost_from_answer(turn.completion, answer)
             if (
-                self.dialect.drops_reasoning(answer)
+                self.profile.drops_reasoning(answer)
                 and Notice.REASONING_RESTORED not in turn.notices
             ):
                 lost.add(Notice.LOST_REASONING)
             notices.update(lost, turn.notices)
             if Notice.LOST_TOOL_CALL in lost and not _keeps_anything(turn, answer):
                 continue
+            if answer.cut_in_reasoning and not turn.completion:
+                skipped = "the reasoning in which an answer was cut"
+                continue
+            turn = self._as_served(turn, answer, lost)
             prompt_ids = text.encode(turn.prompt)
             if not prompt_ids:
                 raise BadRow("the prompt has no tokens")
@@ -69,15 +77,15 @@ class SampleBuilder:
                 notices.add(Notice.ANSWERS_CUT_OFF)
             if samples and prompt_ids[: len(samples[-1].ids)] == samples[-1].ids:
                 samples[-1].last = turn
-                self._add_answer(samples[-1], prompt_ids, self._hidden(turn, answer, lost), text)
+                self._add_answer(samples[-1], prompt_ids, text)
             elif not (full and samples):
                 samples.append(_Sample(prompt_ids, turn))
-                self._add_answer(samples[-1], prompt_ids, self._hidden(turn, answer, lost), text)
+                self._add_answer(samples[-1], prompt_ids, text)
             # A new question may shorten the history once, but after that it only grows.
             if full and messages[turn.index - 1].role == "user":
                 break
         if not samples:
-            raise BadRow("the chat template loses the tool calls, and no other answer is left")
+            raise BadRow(f"the chat template loses {skipped}, and no other answer is left")
         last = samples[-1].last
         notices |= self._lost(last.prompt, messages[: last.index], conversation)
         numbers = {index: number for number, index in enumerate(answers, 1)}
@@ -86,21 +94,40 @@ class SampleBuilder:
     def prompt(self, conversation: Conversation, notices: set[Notice]) -> Tokens:
         """Return what a server would give the target to answer the conversation."""
         messages = self._usable(conversation, notices)
-        spelt = [self.dialect.spell(message) for message in messages]
-        text = self.dialect.prompt(spelt, conversation.tools)
+        if conversation.later_turns:
+            notices.add(Notice.LATER_TURNS)
+        if messages[-1].role == "assistant":
+            (turn,) = TurnRenderer(self.profile, messages, conversation.tools).at(
+                [len(messages) - 1]
+            )
+            notices.update(lost_from_answer(turn.completion, messages[-1]), [Notice.PREFILLED])
+            text = turn.prompt + turn.completion
+        else:
+            text = self.profile.prompt(list(map(self.profile.format, messages)), conversation.tools)
         notices |= self._lost(text, messages, conversation)
         ids = self.encoder.encode(self.encoder.clip(text, self.max_length))
         return Tokens.unsupervised(np.array(ids, np.int32))
 
     def _lost(self, prompt: str, history: list[Message], conversation: Conversation) -> set[Notice]:
         lost = lost_from_prompt(prompt, history)
-        if conversation.tools and not self.dialect.prints_tools:
+        if not conversation.tools:
+            return lost
+        if not self.profile.prints_tools:
             lost.add(Notice.LOST_TOOLS)
+        elif lists_tools(history, conversation.tools):
+            lost.add(Notice.TOOLS_REPEATED)
+        elif loses_parameters(prompt, conversation.tools):
+            lost.add(Notice.LOST_TOOL_PARAMETERS)
         return lost
 
     def _usable(self, conversation: Conversation, notices: set[Notice]) -> list[Message]:
-        messages = conversation.messages
-        if CLOSE_THINK in self.dialect.template.source:
+        messages = [
+            m.with_tags if m.with_tags and self.profile.keeps_tags(m) else m
+            for m in conversation.messages
+        ]
+        if any(message.calls for message in messages) and self.profile.matches_results_by_id:
+            messages = _with_call_ids(messages)
+        if CLOSE_THINK in self.profile.template.source:
             messages = [split_at_any_closer(message) for message in messages]
         if any(self.encoder.holds_special_token(m.content + m.reasoning) for m in messages):
             notices.add(Notice.SPECIAL_TOKEN_TEXT)
@@ -110,8 +137,8 @@ class SampleBuilder:
         question = next((i for i, m in enumerate(messages) if m.role == "user"), 0)
         if first < question:
             try:
-                opening = [self.dialect.spell(message) for message in messages[: question + 1]]
-                self.dialect.prompt(opening, conversation.tools)
+                opening = [self.profile.format(message) for message in messages[: question + 1]]
+                self.profile.prompt(opening, conversation.tools)
             except BadRow:
                 notices.add(Notice.GREETING_DROPPED)
                 return messages[:first] + messages[question:]
@@ -120,29 +147,27 @@ class SampleBuilder:
     def _supervised(
         self, messages: list[Message], answers: list[int], notices: set[Notice]
     ) -> list[int]:
-        if not answers:
-            raise BadRow("the conversation has no answer")
         if answers[-1] < len(messages) - 1:
             notices.add(Notice.UNANSWERED)
         # What the assistant says before any question is no answer, unless there is no question.
         question = next((i for i, message in enumerate(messages) if message.role == "user"), 0)
         asked = [index for index in answers if index > question]
         if not asked:
-            raise BadRow("the conversation has no answer that follows a question")
-        wanted = [index for index in asked if messages[index].wanted]
-        wanted = wanted[-1:] if self.last_turn_only or self.dialect.tags_last_only else wanted
+            raise BadRow(
+                "the conversation has no answer that follows a question", remedy=USE_GENERATE
+            )
+        wanted = [index for index in asked if messages[index].supervised]
+        wanted = wanted[-1:] if self.last_turn_only or self.profile.tags_last_only else wanted
         if not wanted:
             raise BadRow("every answer has a weight of 0, or is marked as not to be trained on")
         indices = [index for index in wanted if not messages[index].is_empty]
         if not indices:
-            raise BadRow("the answer is empty")
+            raise BadRow("the answer is empty", remedy=USE_GENERATE)
         if len(indices) < len(wanted):
             notices.add(Notice.EMPTY_ANSWER)
         return indices
 
-    def _add_answer(
-        self, sample: _Sample, prompt_ids: Ids, hidden: Spans, text: GrowingText
-    ) -> None:
+    def _add_answer(self, sample: _Sample, prompt_ids: Ids, text: GrowingText) -> None:
         turn = sample.last
         ids = text.continuation(turn.prompt, prompt_ids, turn.completion)
         sample.ids, sample.trailer = prompt_ids + ids, array("i")
@@ -152,7 +177,7 @@ class SampleBuilder:
             if whole[: len(served)] == served:
                 sample.trailer = whole[len(served) :]
 
-        def token_at(character: int) -> int:
+        def token_at(character: int, *, round_up: bool = False) -> int:
             before = text.continuation(turn.prompt, prompt_ids, turn.completion[:character])
             # Cutting the text may have changed its last tokens, so these are measured as text.
             count, decode = common_length(before, ids), self.encoder.decode
@@ -160,37 +185,51 @@ class SampleBuilder:
             room = len(decode(before[start:]))
             while count < len(ids) and len(decode(ids[start : count + 1])) <= room:
                 count += 1
+            if round_up and count < len(ids) and len(decode(ids[start:count])) < room:
+                count += 1
             return len(prompt_ids) + count
 
         at = len(prompt_ids)
-        for start, end in sorted(hidden):
+        # As in axolotl, a token that reaches into a masked part is not supervised.
+        for start, end in sorted([*turn.untagged, *turn.masked]):
             if start < end:
                 sample.supervised.append((at, max(at, token_at(start))))
-                at = max(at, token_at(end))
+                at = max(at, token_at(end, round_up=(start, end) in turn.masked))
         sample.supervised.append((at, len(sample.ids)))
 
-    def _hidden(self, turn: Turn, answer: Message, lost: set[Notice]) -> Spans:
-        """Return the characters of the completion that are not supervised."""
-        if not self.mask_reasoning:
-            return turn.untagged
-        return [*turn.untagged, (0, self._reasoning_end(turn, answer, lost))]
+    def _as_served(self, turn: Turn, answer: Message, lost: set[Notice]) -> Turn:
+        """Apply --mask-reasoning, and move a prefill from the completion to the prompt."""
+        if self.mask_reasoning:
+            printed = Notice.LOST_REASONING not in lost
+            end = self.profile.reasoning_end(turn.completion, answer, printed=printed)
+            turn = replace(turn, untagged=[*turn.untagged, (0, end)])
+        if not (size := turn.prefill):
+            return turn
+        return replace(
+            turn,
+            prompt=turn.prompt + turn.completion[:size],
+            completion=turn.completion[size:],
+            untagged=[(max(start - size, 0), end - size) for start, end in turn.untagged],
+            masked=[(max(start - size, 0), end - size) for start, end in turn.masked],
+            prefill=0,
+        )
 
-    def _reasoning_end(self, turn: Turn, answer: Message, lost: set[Notice]) -> int:
-        """Return where the answer proper begins, behind the reasoning and its delimiters."""
-        text, reasoning = turn.completion, answer.reasoning.strip()
-        if not reasoning or Notice.LOST_REASONING in lost:
-            empty = _EMPTY_BLOCK.match(text)
-            return empty.end() if empty else 0
-        start = text.find(reasoning)
-        while start >= 0:
-            rest = text[start + len(reasoning) :].lstrip()
-            for closer in self.dialect.reasoning_closers:
-                if rest.startswith(closer):
-                    return len(text) - len(rest[len(closer) :].lstrip())
-            start = text.find(reasoning, start + 1)
-        if reasoning in answer.content:  # Lost after all: the answer only repeats its words.
-            return 0
-        raise BadRow("--mask-reasoning cannot tell where the chat template ends the reasoning")
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Give ids to calls and to results that have none, where each call has its one result."""
+    messages = list(messages)
+    for index, message in enumerate(messages):
+        following = (messages[i] for i in range(index + 1, len(messages) if message.calls else 0))
+        results = list(itertools.takewhile(lambda m: m.role == "tool", following))
+        if not results or len(results) != len(message.calls):
+            continue
+        pairs = list(zip(message.calls, results, strict=True))
+        if all(r.call_id is None and r.name in (None, call.name) for call, r in pairs):
+            calls = tuple(replace(call, id=str(n)) for n, call in enumerate(message.calls))
+            messages[index] = replace(message, calls=calls)
+            for n, result in enumerate(results):
+                messages[index + 1 + n] = replace(result, call_id=str(n))
+    return messages
 
 
 def _keeps_anything(turn: Turn, answer: Message) -> bool:

@@ -11,12 +11,13 @@ from typing import Any
 
 from speccache import CaptureSettings, UsageError
 from speccache.plugin import read_text
-from speccache_prompts.faults import BadRow, first_line
+from speccache_prompts.errors import BadRow, first_line
 from speccache_prompts.tokenizer import Tokenizer
 
 Tools = list[dict[str, Any]] | None
 Spans = list[tuple[int, int]]
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_MESSAGE_KEY = re.compile(r"""\b(?:message|msg|m)(?:\.get\(['"]|\[['"]|\.)(\w+)""")
 _RESERVED_OPTIONS = (
     *("messages", "conversations", "tools", "chat_template", "strftime_now"),
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
@@ -36,6 +37,13 @@ class Template:
 
     def reads(self, option: str) -> bool:
         return option in self._words
+
+    def reads_message_key(self, key: str) -> bool:
+        return key in self._message_keys
+
+    @cached_property
+    def _message_keys(self) -> frozenset[str]:
+        return frozenset(_MESSAGE_KEY.findall(self.source))
 
     @cached_property
     def _words(self) -> frozenset[str]:
@@ -87,7 +95,7 @@ def _renderer() -> Any:
     return render_jinja_template
 
 
-def option_fault(name: str, value: Any) -> str:
+def option_error(name: str, value: Any) -> str:
     """Say why a template cannot be given this variable, if it cannot."""
     if name in _RESERVED_OPTIONS:
         return "is set by speccache itself, row by row. Remove it"
@@ -104,8 +112,8 @@ def option_fault(name: str, value: Any) -> str:
 def load_templates(settings: CaptureSettings, tokenizer: Tokenizer | None) -> dict[str, Template]:
     """Return the templates by name: `default`, and `tool_use` where a tokenizer has one."""
     for name, value in settings.template_options.items():
-        if fault := option_fault(name, value):
-            raise UsageError(f"The template option {name!r} {fault}.")
+        if error := option_error(name, value):
+            raise UsageError(f"The template option {name!r} {error}.")
     if tokenizer is None:
         return {}
     origin = settings.chat_template or f"The chat template of {settings.model}"
@@ -136,7 +144,10 @@ def _read(path: str) -> str | dict[str, str]:
     if re.match(r'\s*\{\s*"', text):  # A tokenizer_config.json or a chat_template.json.
         try:
             held = json.loads(text)["chat_template"]
-            return held if isinstance(held, str) else {t["name"]: t["template"] for t in held}
+            named = {t["name"]: t["template"] for t in held} if isinstance(held, list) else held
+            if isinstance(named, str) or all(isinstance(t, str) for t in dict(named).values()):
+                return named if isinstance(named, str) else dict(named)
+            text = ""
         except (ValueError, KeyError, TypeError):
             text = ""
     if "messages" not in text:
@@ -154,6 +165,6 @@ def _check_syntax(template: Template, origin: str) -> None:
         _renderer()([], chat_template=template.source)
     except jinja2.TemplateSyntaxError as error:
         raise UsageError(
-            f"{origin}, line {error.lineno}: not valid Jinja ({error.message}). Give a mended "
+            f"{origin}, line {error.lineno}: not valid Jinja ({error.message}). Give a corrected "
             "template with --chat-template."
         ) from None

@@ -1,1 +1,1 @@
-"""From `--data` to a stream of records, whatever holds them."""
+"""From `--data` to a stream of raw rows, whatever holds them."""

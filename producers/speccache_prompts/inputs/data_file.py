@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from speccache import UsageError
 from speccache.plugin import open_text
-from speccache_prompts.faults import first_line
-from speccache_prompts.inputs.json_stream import json_records
-from speccache_prompts.inputs.records import Record
-from speccache_prompts.inputs.tables import BATCH_ROWS, table_records
+from speccache_prompts.errors import first_line
+from speccache_prompts.inputs.json_stream import json_rows
+from speccache_prompts.inputs.raw_rows import RawRow
+from speccache_prompts.inputs.tables import BATCH_ROWS, table_rows
 
 _READ_FORMATS = "Give JSONL or a JSON array (plain, gzip or zstd), Parquet or Arrow."
 _OTHER_FORMATS = {
@@ -36,7 +36,7 @@ class DataFile:
     def files(self) -> list[Path]:
         return [self.path]
 
-    def records(self) -> Iterator[Record]:
+    def raw_rows(self) -> Iterator[RawRow]:
         try:
             with self.path.open("rb") as stream:
                 yield from self._read(stream)
@@ -46,7 +46,7 @@ class DataFile:
                 "Fetch or export it again, or leave it out of --data."
             ) from None
 
-    def _read(self, stream: BinaryIO) -> Iterator[Record]:
+    def _read(self, stream: BinaryIO) -> Iterator[RawRow]:
         head = stream.read(32)
         stream.seek(0)
         if head.startswith(b"PAR1"):
@@ -55,12 +55,12 @@ class DataFile:
             table = pyarrow.parquet.ParquetFile(
                 stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            return table_records(table.iter_batches(BATCH_ROWS, use_threads=False), self.name)
+            return table_rows(table.iter_batches(BATCH_ROWS, use_threads=False), self.name)
         if head.startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream)
-            return table_records(map(reader.get_batch, range(reader.num_record_batches)), self.name)
+            return table_rows(map(reader.get_batch, range(reader.num_record_batches)), self.name)
         if head.startswith(b"\xff\xff\xff\xff"):
-            return table_records(pa.ipc.open_stream(stream), self.name)
+            return table_rows(pa.ipc.open_stream(stream), self.name)
         for magic, kind in _OTHER_FORMATS.items():
             if head.startswith(magic):
                 raise UsageError(f"{self.path} is {kind} {_READ_FORMATS}")
@@ -72,4 +72,4 @@ class DataFile:
             # The zstandard package's reader takes a truncated frame for the end of the data.
             stream = pa.CompressedInputStream(stream, "zstd")
         text = open_text(stream, escape_bad_bytes=True)
-        return json_records(text, name=self.name, path=str(self.path))
+        return json_rows(text, name=self.name, path=str(self.path))

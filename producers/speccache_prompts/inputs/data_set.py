@@ -9,9 +9,9 @@ from typing import Any
 
 from speccache import UsageError
 from speccache.plugin import file_sha256, require_extra
-from speccache_prompts.faults import first_line
-from speccache_prompts.inputs.records import Record
-from speccache_prompts.inputs.tables import BATCH_ROWS, table_records
+from speccache_prompts.errors import first_line
+from speccache_prompts.inputs.raw_rows import RawRow
+from speccache_prompts.inputs.tables import BATCH_ROWS, table_rows
 
 
 class DataSetSplit:
@@ -33,10 +33,10 @@ class DataSetSplit:
             return self._folder_files
         return [Path(entry["filename"]) for entry in self._rows.cache_files]
 
-    def records(self) -> Iterator[Record]:
+    def raw_rows(self) -> Iterator[RawRow]:
         local = self._folder_files is not None
         name = self._split if local else f"{self._location} {self._split}"
-        return table_records(self._rows.with_format("arrow").iter(BATCH_ROWS), name)
+        return table_rows(self._rows.with_format("arrow").iter(BATCH_ROWS), name)
 
     @cached_property
     def _rows(self) -> Any:

@@ -1,4 +1,8 @@
-"""Cutting JSON text into records: one a line, the items of an array, or indented objects."""
+"""Cutting JSON text into rows: one a line, the items of an array, or indented objects.
+
+The standard library's scanner finds where each row ends. ijson would not do: its parser gives no
+line numbers, replaces or merges unpaired surrogates without an error, and ends the file at a NaN.
+"""
 
 import json
 import re
@@ -6,9 +10,10 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from speccache import UsageError
-from speccache_prompts.faults import BadRow
-from speccache_prompts.inputs import records
-from speccache_prompts.inputs.records import Record
+from speccache_prompts.errors import BadRow
+from speccache_prompts.inputs import raw_rows
+from speccache_prompts.inputs.raw_rows import RawRow
+from speccache_prompts.rows.parse import is_message
 
 _CHUNK = 1 << 20
 # Joining files with `cat` leaves byte order marks between rows; DOS tools end with Ctrl-Z.
@@ -17,8 +22,8 @@ _BLANKS = re.compile(f"[{_BLANK}]*")
 _SCANNER = json.JSONDecoder(strict=False, parse_int=str)
 
 
-def json_records(stream: TextIO, *, name: str, path: str) -> Iterator[Record]:
-    """`name` goes into the records, and `path` into errors."""
+def json_rows(stream: TextIO, *, name: str, path: str) -> Iterator[RawRow]:
+    """`name` goes into the rows, and `path` into errors."""
     text = _Buffer(stream, path)
     first = text.next_character()
     if first == "[" and not text.holds_a_list_per_line():
@@ -28,18 +33,18 @@ def json_records(stream: TextIO, *, name: str, path: str) -> Iterator[Record]:
     return _lines(text, name)
 
 
-def _lines(text: "_Buffer", name: str) -> Iterator[Record]:
+def _lines(text: "_Buffer", name: str) -> Iterator[RawRow]:
     number = text.line
     while line := text.read_line():
         row = line.strip(_BLANK)
-        if len(line) > records.MAX_ROW_CHARACTERS:
-            yield Record(name, number, BadRow(records.TOO_LONG), 0)
+        if len(line) > raw_rows.MAX_ROW_CHARACTERS:
+            yield RawRow(name, number, BadRow(raw_rows.TOO_LONG), 0)
             while line and not line.endswith("\n"):
                 line = text.read_line()
         elif row and not line.endswith("\n") and _is_unfinished(row):
-            yield Record(name, number, BadRow(records.CUT_SHORT), 0)
+            yield RawRow(name, number, BadRow(raw_rows.CUT_SHORT), 0)
         elif row:
-            yield Record(name, number, row, len(row))
+            yield RawRow(name, number, row, len(row))
         number += 1
 
 
@@ -54,23 +59,23 @@ def _is_unfinished(row: str) -> bool:
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
-    """Whether more text could mend the error. It may point at the start of a cut word."""
+    """Whether more text could fix the error. It may point at the start of a cut word."""
     return error.msg.startswith("Unterminated") or len(error.doc) - error.pos < len("-Infinity")
 
 
-def _objects(text: "_Buffer", name: str) -> Iterator[Record]:
+def _objects(text: "_Buffer", name: str) -> Iterator[RawRow]:
     while text.next_character():
         yield text.take_value(name)
 
 
-def _array_items(text: "_Buffer", name: str) -> Iterator[Record]:
+def _array_items(text: "_Buffer", name: str) -> Iterator[RawRow]:
     while text.take("["):
         while not text.take("]"):
             yield text.take_value(name)
             if not text.take(",") and text.next_character() not in ("]", ""):
-                raise text.fault("a comma is missing between rows")
+                raise text.error("a comma is missing between rows")
     if text.next_character():
-        raise text.fault("text follows the end of the JSON array")
+        raise text.error("text follows the end of the JSON array")
 
 
 class _Buffer:
@@ -83,9 +88,9 @@ class _Buffer:
         self._at = 0
         self.line = 1
 
-    def fault(self, cause: str, lines_on: int = 0) -> UsageError:
+    def error(self, cause: str, lines_on: int = 0) -> UsageError:
         return UsageError(
-            f"{self._path}, line {self.line + lines_on}: {cause}. Mend or fetch the file again. "
+            f"{self._path}, line {self.line + lines_on}: {cause}. Fix or fetch the file again. "
             "Bad rows can be skipped only in JSONL, where each row has a line of its own."
         )
 
@@ -103,20 +108,20 @@ class _Buffer:
         self._at += found
         return found
 
-    def take_value(self, name: str) -> Record:
+    def take_value(self, name: str) -> RawRow:
         self.next_character()
         try:
             end = self._value_end()
         except json.JSONDecodeError as error:
-            if len(self._text) - self._at > records.MAX_ROW_CHARACTERS:
-                raise self.fault(records.TOO_LONG) from None
-            cause = records.CUT_SHORT if _ran_out(error) else f"not valid JSON ({error.msg})"
-            raise self.fault(cause, error.doc.count("\n", self._at, error.pos)) from None
+            if len(self._text) - self._at > raw_rows.MAX_ROW_CHARACTERS:
+                raise self.error(raw_rows.TOO_LONG) from None
+            cause = raw_rows.CUT_SHORT if _ran_out(error) else f"not valid JSON ({error.msg})"
+            raise self.error(cause, error.doc.count("\n", self._at, error.pos)) from None
         except RecursionError:
-            raise self.fault(records.TOO_DEEP) from None
-        record = Record(name, self.line, self._text[self._at : end], end - self._at)
+            raise self.error(raw_rows.TOO_DEEP) from None
+        raw = RawRow(name, self.line, self._text[self._at : end], end - self._at)
         self._advance(end)
-        return record
+        return raw
 
     def read_line(self) -> str:
         """Return the next line, or a piece of it that is longer than a row may be."""
@@ -125,12 +130,17 @@ class _Buffer:
         self._at = end
         if line.endswith("\n"):
             return line
-        return line + self._stream.readline(records.MAX_ROW_CHARACTERS + 1)
+        return line + self._stream.readline(raw_rows.MAX_ROW_CHARACTERS + 1)
 
     def holds_a_list_per_line(self) -> bool:
         """Whether the rows are bare lists of messages, which also begin with a bracket."""
         line = self._first_line()
-        return line.endswith("]") and bool(re.match(r'\[\s*\{\s*"(role|from|content)"', line))
+        try:
+            first = _SCANNER.raw_decode(line[1:].lstrip())[0]
+        except (json.JSONDecodeError, RecursionError):
+            # A broken first line costs a JSONL file one row, and an array all of them.
+            return line.endswith("]") and bool(re.match(r'\[\s*\{\s*"(role|from|content)"', line))
+        return line.endswith("]") and is_message(first)
 
     def holds_an_indented_object(self) -> bool:
         line = self._first_line()
@@ -154,7 +164,7 @@ class _Buffer:
             try:
                 return _SCANNER.raw_decode(self._text, self._at)[1]
             except json.JSONDecodeError as error:
-                too_long = len(self._text) - self._at > records.MAX_ROW_CHARACTERS
+                too_long = len(self._text) - self._at > raw_rows.MAX_ROW_CHARACTERS
                 if too_long or not _ran_out(error) or not self._extend():
                     raise
 
@@ -165,7 +175,7 @@ class _Buffer:
     def _extend(self) -> bool:
         # Doubling keeps the rescans of one long value linear in all.
         held = len(self._text) - self._at
-        more = self._stream.read(max(_CHUNK, min(held, records.MAX_ROW_CHARACTERS + 1 - held)))
+        more = self._stream.read(max(_CHUNK, min(held, raw_rows.MAX_ROW_CHARACTERS + 1 - held)))
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -10,7 +10,7 @@ from pathlib import Path
 from speccache import CaptureSettings, UsageError
 from speccache_prompts.inputs.data_file import DataFile
 from speccache_prompts.inputs.data_set import DataSetSplit
-from speccache_prompts.inputs.records import Input, Record
+from speccache_prompts.inputs.raw_rows import Input, RawRow
 
 _DATA_NAME = re.compile(r"\.((jsonl?|ndjson)(\.(gz|gzip|zst|zstd))?|parquet|arrow|feather)$", re.I)
 _NOT_DATA = re.compile(
@@ -163,15 +163,15 @@ class _Slice:
     def files(self) -> list[Path]:
         return [part.path for part in self.parts]
 
-    def records(self) -> Iterator[Record]:
+    def raw_rows(self) -> Iterator[RawRow]:
         relative = any(bound and not bound.isdigit() for bound in self.bounds)
         total = sum(1 for _ in self._all()) if relative else 0
         start, stop = (_row_number(bound, total) if bound else None for bound in self.bounds)
         return itertools.islice(self._all(), start, stop)
 
-    def _all(self) -> Iterator[Record]:
+    def _all(self) -> Iterator[RawRow]:
         for part in self.parts:
-            yield from part.records()
+            yield from part.raw_rows()
 
 
 def _row_number(bound: str, total: int) -> int:

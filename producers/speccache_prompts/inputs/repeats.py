@@ -6,7 +6,7 @@ from pathlib import Path
 from speccache import UsageError
 from speccache.plugin import file_sha256
 from speccache_prompts.inputs.data_set import DataSetSplit
-from speccache_prompts.inputs.records import Input
+from speccache_prompts.inputs.raw_rows import Input
 
 
 def data_sha256(file: Path) -> str:
@@ -14,7 +14,7 @@ def data_sha256(file: Path) -> str:
         return file_sha256(file)
     except OSError as error:
         raise UsageError(
-            f"Cannot read {file}: {error.strerror}. Mend it, or leave it out of --data."
+            f"Cannot read {file}: {error.strerror}. Fix it, or leave it out of --data."
         ) from None
 
 

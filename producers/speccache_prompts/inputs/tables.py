@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from speccache_prompts.inputs.records import Record
+from speccache_prompts.inputs.raw_rows import RawRow
 
 BATCH_ROWS = 64
 Restore = Callable[[Any], Any]
 
 
-def table_records(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[Record]:
+def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[RawRow]:
     number = 0
     for batch in batches:
         batch.validate(full=True)
@@ -22,7 +22,7 @@ def table_records(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> It
             size = piece.nbytes // piece.num_rows
             for row in piece.to_pylist():
                 number += 1
-                yield Record(name, number, restore(row), size)
+                yield RawRow(name, number, restore(row), size)
 
 
 def _restorer(kind: pa.DataType) -> Restore:

@@ -1,1 +1,1 @@
-"""From a record to what it holds: token ids, a conversation or plain text."""
+"""Parsing a row into what it holds: token ids, a conversation or plain text."""

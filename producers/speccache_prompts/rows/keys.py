@@ -1,8 +1,9 @@
-"""A row's columns or a message's keys, which know the ones that nothing has read."""
+"""The keys of a row, a message or a part, with a record of which ones were read."""
 
 from typing import Any
 
-from speccache_prompts.faults import BadRow
+from speccache_prompts.errors import BadRow
+from speccache_prompts.rows.values import is_blank, kind_of, same
 
 
 class Keys:
@@ -13,12 +14,23 @@ class Keys:
         if size < len(given) and size < sum(value is not None for value in given.values()):
             raise BadRow("two keys differ only in letter case or spaces", str(sorted(given)))
         self._read: set[str] = set()
+        self._children: list[Keys] = []
+
+    def child(self, given: dict[str, Any]) -> "Keys":
+        """Return the keys of an object within this one, so that `descendants` finds them."""
+        self._children.append(keys := Keys(given))
+        return keys
+
+    def descendants(self) -> list["Keys"]:
+        return [keys for child in self._children for keys in (child, *child.descendants())]
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
     def filled(self, *names: str) -> list[str]:
         """Those of `names` that hold something."""
+        if self.values.keys().isdisjoint(names):
+            return []
         return [name for name in names if name in self.values and not is_blank(self.values[name])]
 
     def first(self, *names: str) -> str | None:
@@ -35,6 +47,8 @@ class Keys:
 
     def take_agreed(self, *names: str) -> Any:
         """Like `take`, for synonyms that must not contradict each other."""
+        if self.values.keys().isdisjoint(names):
+            return None
         filled = self.filled(*names)
         for name in filled[1:]:
             if not same(self.values[filled[0]], self.values[name]):
@@ -42,23 +56,28 @@ class Keys:
         self.ignore(*names)
         return self.take(*names)
 
+    def take_text(self, *names: str) -> str | None:
+        value = self.take_agreed(*names)
+        if not isinstance(value, str) and not is_blank(value):
+            raise BadRow(f"{self.first(*names)!r} is not text", f"it is {kind_of(value)}")
+        return value if isinstance(value, str) and value else None
+
+    def take_id(self, *names: str) -> str | None:
+        """Like `take_text`, but an id may also be a whole number."""
+        value = self.take_agreed(*names)
+        return str(value) if type(value) is int else self.take_text(*names)
+
+    def take_flag(self, *names: str) -> bool | None:
+        value = self.take_agreed(*names)
+        if is_blank(value):
+            return None
+        if value not in (0, 1):
+            raise BadRow(f"{self.first(*names)!r} is neither true nor false", repr(value))
+        return bool(value)
+
     def ignore(self, *names: str) -> None:
         """Leave these out by design, so that they are not reported."""
         self._read.update(names)
 
     def unread(self) -> list[str]:
         return self.filled(*(name for name in self.values if name not in self._read))
-
-
-def is_blank(value: Any) -> bool:
-    """Tables fill the gaps of a column with these. NaN is how pandas does it."""
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value in ([], {}) or value != value
-
-
-def same(first: Any, second: Any) -> bool:
-    """Equal, but for the white space around text."""
-    if isinstance(first, str) and isinstance(second, str):
-        return first.strip() == second.strip()
-    return bool(first == second)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from speccache_prompts.faults import BadRow
+from speccache_prompts.errors import BadRow
 
 # Closed lists, so that `image_caption` or `profile_image_url` stay the metadata that they are.
 _BEFORE = "input|decoded|encoded|question|query|prompt|context|source|src|raw|ref|base64|b64"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache_prompts.faults import BadRow
+from speccache_prompts.errors import USE_GENERATE, BadRow
 from speccache_prompts.rows.keys import Keys
 
 # Other trainers' masks. Whether they are shifted by a token is each trainer's own convention.
@@ -31,7 +31,7 @@ def parse_tokens(columns: Keys, *, needs_answer: bool) -> Tokens:
     elif other := columns.filled(*_OTHER_MASKS):
         raise BadRow(f"the row has 'input_ids' but no 'loss_mask'; make one from {other[0]!r}")
     elif needs_answer:
-        raise BadRow("the row has 'input_ids' but no 'loss_mask'")
+        raise BadRow("the row has 'input_ids' but no 'loss_mask'", remedy=USE_GENERATE)
     else:
         mask = np.zeros(len(ids), np.bool_)
     kept = _without_padding(columns, mask)
@@ -72,9 +72,9 @@ def _without_padding(columns: Keys, supervised: NDArray[np.bool_]) -> slice:
     if not columns.filled("attention_mask"):
         return slice(None)
     attended = _flags(columns, "attention_mask", len(supervised))
-    places = np.flatnonzero(attended)
-    if not len(places) or places[-1] - places[0] >= len(places):
+    positions = np.flatnonzero(attended)
+    if not len(positions) or positions[-1] - positions[0] >= len(positions):
         raise BadRow("'attention_mask' is not one run of 1; remove the tokens that it hides")
     if (supervised & ~attended).any():
         raise BadRow("'loss_mask' is 1 where 'attention_mask' is 0; set it to 0 on padding")
-    return slice(int(places[0]), int(places[-1]) + 1)
+    return slice(int(positions[0]), int(positions[-1]) + 1)

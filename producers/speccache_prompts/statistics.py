@@ -6,8 +6,8 @@ from functools import cache
 
 from speccache import CaptureSettings, PreflightError
 from speccache.plugin import RejectLimit, SourceReport
-from speccache_prompts.inputs.records import CUT_SHORT
-from speccache_prompts.notices import Notice
+from speccache_prompts.inputs.raw_rows import CUT_SHORT
+from speccache_prompts.notices import REASONING_NOT_PRINTED, Notice
 from speccache_prompts.preparer import NO_SUPERVISED_TOKEN, Outcome, label
 from speccache_prompts.unread import Unread
 
@@ -17,7 +17,7 @@ _ALWAYS_COUNTED = (
 )
 
 
-class Tally:
+class RowStatistics:
     def __init__(
         self, settings: CaptureSettings, warnings: list[str], count_rows: Callable[[], int]
     ) -> None:
@@ -29,6 +29,7 @@ class Tally:
         self._warnings = dict.fromkeys(warnings)
         self._counts = Counter(dict.fromkeys(_ALWAYS_COUNTED, 0))
         self._tokens = 0
+        self._remedies: dict[str, str] = {}
         self._notices: Counter[Notice] = Counter()
         self._first_with: dict[Notice, str] = {}
 
@@ -45,6 +46,8 @@ class Tally:
             if reject.reason == CUT_SHORT:
                 self._warnings[f"{reject.file}: {CUT_SHORT}. Fetch or export it again."] = None
             self._limit.reject(reject)
+            if outcome.remedy:
+                self._remedies[reject.reason] = outcome.remedy
             # Rejects come in bursts, so only their share of all the rows can end a run early.
             if self._limit.hopeless:
                 total = max(self._count_rows(), self.rows)
@@ -93,12 +96,16 @@ class Tally:
             if number := self._notices[notice]:
                 counts[f"rows_{notice.name.lower()}"] = number
                 first = self._first_with[notice][:100]
-                warnings.append(f"In {number:,} row(s), first {first}, {notice.value}")
+                text = notice.value
+                thinks = self._settings.template_options.get("enable_thinking") is True
+                if notice is Notice.LOST_REASONING and thinks:
+                    text = REASONING_NOT_PRINTED
+                warnings.append(f"In {number:,} row(s), first {first}, {text}")
         return SourceReport(counts, tuple(map(label, warnings)))
 
     def _too_many_rejects(self, total: int) -> PreflightError:
         reason, count = self._limit.reasons.most_common(1)[0]
-        remedy = "Raise --max-length" if "--max-length" in reason else "Mend the rows"
+        remedy = self._remedies.get(reason) or "Fix the rows"
         if self._tokens or total > self.rows:
             early = ""
             if total > self.rows:

@@ -8,9 +8,12 @@ from typing import Any, Literal
 from speccache import UsageError
 from speccache_prompts.chat.template import Template, Tools
 from speccache_prompts.encoder import Encoder
-from speccache_prompts.faults import BadRow
-from speccache_prompts.inputs.records import parse_json
-from speccache_prompts.rows.messages import CLOSE_THINK, OPEN_THINK, Message, ToolCall, to_json
+from speccache_prompts.errors import BadRow
+from speccache_prompts.inputs.raw_rows import parse_json
+from speccache_prompts.rows.conversation import Message, ToolCall
+from speccache_prompts.rows.dialects.sharegpt import OPEN_CALL, OPEN_RESULT
+from speccache_prompts.rows.think_tags import CLOSE_THINK, OPEN_THINK
+from speccache_prompts.rows.values import to_json
 
 _ANSWER, _THOUGHT, _VALUE, _LATER = "Zq7answer", "Zq7thought", "Zq7value", "Zq7later"
 _CALL_ID = "a1b2c3d4e"
@@ -20,6 +23,10 @@ _FOLLOW_UP = {"role": "user", "content": _LATER}
 _RESULT = {"role": "tool", "content": _LATER, "name": "look_up", "tool_call_id": _CALL_ID}
 _INLINE = {"role": "assistant", "content": f"{OPEN_THINK}\n{_THOUGHT}\n{CLOSE_THINK}\n\n{_ANSWER}"}
 _FIELD = {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_TOOL = {"name": "look_up", "description": "Zq7tool", "parameters": _NO_PARAMETERS}
+_TOOLS: Tools = [{"type": "function", "function": _TOOL}]
+_EMPTY_BLOCK = re.compile(rf"\s*({OPEN_THINK})?\s*{CLOSE_THINK}\s*")
 _TAG = re.compile(r"\s*(<[^<>]+>|\[[^\[\]]+\])")
 
 
@@ -35,15 +42,18 @@ class Ending:
     appended: bool = False
 
 
-class Dialect:
+class TemplateProfile:
     def __init__(self, template: Template, encoder: Encoder) -> None:
         self.template = template
         self._encoder = encoder
+        self._tools: Tools = None
+        if not self._try([QUESTION], prompt=True):  # A template for tool use may need some.
+            self._tools = _TOOLS
         try:
-            prompt = template.render([QUESTION], None, prompt=True)
-            finished, tagged = template.render_tagged([QUESTION, _REPLY], None)
-        except BadRow as fault:
-            raise _unusable(f"fails on one question and one answer ({fault.detail})") from None
+            prompt = template.render([QUESTION], self._tools, prompt=True)
+            finished, tagged = template.render_tagged([QUESTION, _REPLY], self._tools)
+        except BadRow as error:
+            raise _unusable(f"fails on one question and one answer ({error.detail})") from None
         if _ANSWER not in finished or QUESTION["content"] not in prompt:
             raise _unusable("does not print the 'content' of a 'user' and an 'assistant' message")
         start = finished.rindex(_ANSWER)
@@ -60,25 +70,83 @@ class Dialect:
         self.tags_work = any(first <= start < last for first, last in tagged)
         self.answer_ending = self._answer_ending()
 
-    def spell(self, message: Message) -> dict[str, Any]:
+    def format(self, message: Message) -> dict[str, Any]:
         """Return the message in the form that this template reads."""
-        spelt: dict[str, Any] = {"role": message.role, "content": message.content}
+        formatted: dict[str, Any] = {"role": message.role, "content": message.content}
         if message.role == "developer" and "developer" not in self.template.source:
-            spelt["role"] = "system"
+            formatted["role"] = "system"
         if message.name is not None:
-            spelt["name"] = message.name
+            formatted["name"] = message.name
         if message.call_id is not None:
-            spelt["tool_call_id"] = message.call_id
+            formatted["tool_call_id"] = message.call_id
         if message.calls:
-            spelt["tool_calls"] = [_spell_call(c, self._takes_objects) for c in message.calls]
-        if message.inline is not None and self._takes_inline:
-            spelt["content"] = message.inline
+            formatted["tool_calls"] = [_format_call(c, self._takes_objects) for c in message.calls]
+        if message.value is not None and self._takes_value(message.value):
+            formatted["content"] = message.value
+        elif message.inline is not None and self._takes_inline:
+            formatted["content"] = message.inline
         elif message.reasoning:
-            spelt |= self._spell_reasoning(message)
-        return spelt
+            formatted |= self._format_reasoning(message)
+        return formatted
+
+    def keeps_tags(self, message: Message) -> bool:
+        """Whether Hermes tags stay text: they are this template's own form, or it has none."""
+        calls, results = self._tool_texts
+        if message.role == "tool":
+            return _VALUE not in calls and OPEN_RESULT not in results
+        return _VALUE not in calls or f'{OPEN_CALL}\n{{"name"' in calls
+
+    @cached_property
+    def matches_results_by_id(self) -> bool:
+        """Whether the template, though it prints no ids, needs them to name each result's tool."""
+
+        def render(*ids: str | None) -> str:
+            calls = tuple(ToolCall(f"tool{n}", {}, id_) for n, id_ in enumerate(ids))
+            results = [Message("tool", _LATER, call_id=id_) for id_ in ids]
+            messages = map(self.format, [Message("assistant", "", calls=calls), *results])
+            return self._try([QUESTION, *messages], prompt=True)
+
+        text = render(_CALL_ID, _CALL_ID[::-1])
+        return _CALL_ID not in text and text != render(None, None)
+
+    @cached_property
+    def call_only_reasoning(self) -> tuple[str, str] | None:
+        """What stands around reasoning, if the template prints it only beside a tool call."""
+        if self._reasoning_form != "field" or _THOUGHT in self._try([QUESTION, _REPLY | _FIELD]):
+            return None
+        prompt = self._try([QUESTION], prompt=True)
+        bare, whole = (self._try([QUESTION, self._call | more]) for more in ({}, _FIELD))
+        if not (bare.startswith(prompt) and whole.startswith(prompt)):  # Thinking is off.
+            return None
+        opener, found, rest = whole[len(prompt) :].partition(_THOUGHT)
+        call = bare[len(prompt) :]
+        return (opener, rest.removesuffix(call)) if found and rest.endswith(call) else None
+
+    def reasoning_end(self, text: str, answer: Message, *, printed: bool) -> int:
+        """Return where the rest of the answer begins, behind the reasoning and its delimiters."""
+        reasoning = answer.reasoning.strip()
+        if not reasoning or not printed:
+            empty = _EMPTY_BLOCK.match(text)
+            if empty or not (closer := self._leading_closer(text)):
+                return empty.end() if empty else 0
+            return len(closer)
+        if answer.cut_in_reasoning:
+            return len(text)
+        start = text.find(reasoning)
+        while start >= 0:
+            rest = text[start + len(reasoning) :].lstrip()
+            if closer := self._leading_closer(rest):
+                return len(text) - len(rest[len(closer) :].lstrip())
+            start = text.find(reasoning, start + 1)
+        if reasoning in answer.content:  # Lost after all: the answer only repeats its words.
+            return 0
+        raise BadRow("--mask-reasoning cannot tell where the chat template ends the reasoning")
+
+    def _leading_closer(self, text: str) -> str:
+        return next((closer for closer in self._reasoning_closers if text.startswith(closer)), "")
 
     def drops_reasoning(self, message: Message) -> bool:
-        """Whether the message has reasoning for which `spell` finds no place."""
+        """Whether the message has reasoning for which `format` finds no field."""
         if not message.reasoning.strip() or (message.inline is not None and self._takes_inline):
             return False
         return self._reasoning_form == "none"
@@ -91,10 +159,8 @@ class Dialect:
 
     @cached_property
     def prints_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}, "required": []}
-        tool = {"name": _VALUE, "description": _VALUE, "parameters": parameters}
         try:
-            return _VALUE in self.prompt([QUESTION], [{"type": "function", "function": tool}])
+            return "Zq7tool" in (text := self.prompt([QUESTION], _TOOLS)) or "look_up" in text
         except BadRow:
             return True  # It tried to.
 
@@ -105,18 +171,19 @@ class Dialect:
             return False
         later = {"role": "assistant", "content": _VALUE}
         try:
-            text, tagged = self.template.render_tagged([QUESTION, _REPLY, _FOLLOW_UP, later], None)
+            messages = [QUESTION, _REPLY, _FOLLOW_UP, later]
+            text, tagged = self.template.render_tagged(messages, self._tools)
         except BadRow:
             return False
         at = text.find(_ANSWER)
         return at >= 0 and not any(start <= at < end for start, end in tagged)
 
     @cached_property
-    def reasoning_closers(self) -> tuple[str, ...]:
+    def _reasoning_closers(self) -> tuple[str, ...]:
         """What may stand between reasoning and the rest of an answer, the longest first."""
         closers = [CLOSE_THINK]
         thinking = Message("assistant", _ANSWER, _THOUGHT)
-        after = self._try([QUESTION, self.spell(thinking)]).partition(_THOUGHT)[2]
+        after = self._try([QUESTION, self.format(thinking)]).partition(_THOUGHT)[2]
         closers.append(after.partition(_ANSWER)[0].strip())
         after = self._try([QUESTION, {**self._call, **_FIELD}]).partition(_THOUGHT)[2]
         if tag := _TAG.match(after):
@@ -143,7 +210,7 @@ class Dialect:
         if options:
             template = replace(template, variables={**template.variables, **options})
         try:
-            return template.render(messages, None, prompt=prompt)
+            return template.render(messages, self._tools, prompt=prompt)
         except BadRow:
             return ""
 
@@ -166,6 +233,11 @@ class Dialect:
     def _call_ending(self) -> Ending:
         plain = self.answer_ending
         finished = self._try([QUESTION, self._call])
+        # Generation ends at a stop token that closes the call, whatever the template adds to it.
+        body = finished.removesuffix(plain.stop + plain.trailer).rstrip()
+        for stop in map(self._encoder.decode_one, self._encoder.stop_ids):
+            if stop.strip() and _VALUE in body and body.endswith(stop):
+                return Ending(stop, finished[len(body) :])
         if not plain.appended:
             if finished.endswith(plain.stop + plain.trailer) or _VALUE not in finished:
                 return plain
@@ -201,6 +273,28 @@ class Dialect:
         python_repr = str({"key": _VALUE})
         return (_VALUE in as_object and python_repr not in as_object) or _VALUE not in as_text
 
+    def _takes_value(self, value: Any) -> bool:
+        """Whether a tool result goes in as a JSON value. If not, it goes in as JSON text."""
+        objects, lists = self._printed_values
+        return objects if isinstance(value, dict) else lists and not isinstance(value, bool)
+
+    @cached_property
+    def _printed_values(self) -> tuple[bool, bool]:
+        """Whether the template prints an object whole and not as Python does, and a list."""
+        mapping, items = {_THOUGHT: _LATER}, [_THOUGHT, {_LATER: None}]
+        as_object, as_list = (
+            self._try([QUESTION, self._call, {**_RESULT, "content": value}], prompt=True)
+            for value in (mapping, items)
+        )
+        whole = _THOUGHT in as_object and _LATER in as_object
+        return whole and str(mapping) not in as_object, to_json(items) in as_list
+
+    @cached_property
+    def _tool_texts(self) -> tuple[str, str]:
+        """A conversation that ends in a tool call, and a prompt that ends in its result."""
+        messages = [QUESTION, self._call]
+        return self._try(messages), self._try([*messages, _RESULT], prompt=True)
+
     @property
     def _call(self) -> dict[str, Any]:
         return _probe_call(as_object=self._takes_objects)
@@ -229,7 +323,7 @@ class Dialect:
         parses = _THOUGHT not in self._try([QUESTION, _INLINE, _FOLLOW_UP], prompt=True)
         return parses or self._reasoning_form in ("inline", "none")
 
-    def _spell_reasoning(self, message: Message) -> dict[str, Any]:
+    def _format_reasoning(self, message: Message) -> dict[str, Any]:
         reasoning, content = message.reasoning, message.content
         match self._reasoning_form:
             case "field":
@@ -254,11 +348,11 @@ def _parts(reasoning: str, content: str) -> list[dict[str, str]]:
 
 
 def _probe_call(*, as_object: bool) -> dict[str, Any]:
-    call = _spell_call(ToolCall("look_up", {"key": _VALUE}, _CALL_ID), as_object)
+    call = _format_call(ToolCall("look_up", {"key": _VALUE}, _CALL_ID), as_object)
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _spell_call(call: ToolCall, as_object: bool) -> dict[str, Any]:
+def _format_call(call: ToolCall, as_object: bool) -> dict[str, Any]:
     arguments = call.arguments
     if as_object and isinstance(arguments, str):
         arguments = parse_json(arguments, what="the 'arguments' text of a tool call")
@@ -266,5 +360,5 @@ def _spell_call(call: ToolCall, as_object: bool) -> dict[str, Any]:
             raise BadRow("a tool call's arguments are no object", str(call.arguments)[:80])
     elif not as_object and not isinstance(arguments, str):
         arguments = to_json(arguments)
-    spelt = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
-    return spelt if call.id is None else {"id": call.id, **spelt}
+    formatted = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return formatted if call.id is None else {"id": call.id, **formatted}

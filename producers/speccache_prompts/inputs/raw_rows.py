@@ -1,4 +1,4 @@
-"""A record as it leaves its file, and the limits on one."""
+"""A row as it leaves its file, and the limits on one."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from speccache_prompts.faults import BadRow
+from speccache_prompts.errors import BadRow
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_NESTING = 100
@@ -16,7 +16,7 @@ CUT_SHORT = "the file ends in the middle of a row, so it may be truncated"
 
 
 @dataclass(frozen=True)
-class Record:
+class RawRow:
     """One row, not yet understood. JSON stays text until a worker parses it."""
 
     file: str
@@ -49,9 +49,9 @@ class Input(Protocol):
 
     @property
     def files(self) -> list[Path]:
-        """The files whose content decides the records."""
+        """The files whose content decides the rows."""
 
-    def records(self) -> Iterator[Record]: ...
+    def raw_rows(self) -> Iterator[RawRow]: ...
 
 
 def parse_json(text: str, *, what: str) -> Any:

@@ -1,0 +1,44 @@
+"""Checking and describing the JSON values in a row."""
+
+import json
+from typing import Any
+
+from speccache_prompts.errors import BadRow
+from speccache_prompts.inputs.raw_rows import parse_json
+
+
+def kind_of(value: Any) -> str:
+    kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
+    if type(value) in (int, float):
+        return "a number"
+    return "null" if value is None else kinds.get(type(value), type(value).__name__)
+
+
+def is_blank(value: Any) -> bool:
+    """Tables fill the gaps of a column with these. NaN is how pandas does it."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value in ([], {}) or value != value
+
+
+def same(first: Any, second: Any) -> bool:
+    """Equal, but for the white space around text."""
+    if isinstance(first, str) and isinstance(second, str):
+        return first.strip() == second.strip()
+    return bool(first == second)
+
+
+def decoded(value: Any, what: str) -> Any:
+    """Tables often keep free-form JSON as text."""
+    return parse_json(value, what=what) if isinstance(value, str) else value
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise BadRow("the row holds a value that JSON cannot express", str(error)) from None
