@@ -127,6 +127,34 @@ def test_inline_reasoning_can_be_masked(tmp_path, name):
 
 
 @each_template
+def test_cut_answers_prefills_and_masked_parts(tmp_path, name):
+    family, lead, thinking = TEMPLATES[name]
+    parts = [{"type": "text", "text": "final!", "train": False}, {"type": "text", "text": " Rome"}]
+    rows = [
+        chat("Q", assistant("Cu", reasoning="R"), truncated=True),
+        {"prompt": [user("Q"), assistant("It is")], "completion": " Rome"},
+        chat("Q", assistant(parts)),
+        chat("Q", assistant(None, reasoning="R")),
+    ]
+    result = prepare(real_model(tmp_path, name), rows, template_options=THINK, max_reject_rate=1)
+    in_reasoning = [[thinking[: thinking.index("R") + 1]]] if thinking else []
+    rest = [" Rome" + family.stop]
+    assert result.supervised == [[(thinking or lead) + "Cu"], rest, rest, *in_reasoning]
+    assert result.texts[0].endswith("Cu") and "It is[[" in result.marked[1]
+
+
+@pytest.mark.parametrize("name", [n for n in TEMPLATES if n not in REFUSE_TOOLS + LOSE_CALLS])
+def test_a_json_result_is_printed_as_json(tmp_path, name):
+    asks = assistant(None, tool_calls=[call("weather", {}, "abcdefgh1")])
+    values = [["Oslo", "Rome"], {"text": "chilly", "content": None}]
+    results = [{"role": "tool", "content": v, "tool_call_id": "abcdefgh1"} for v in values]
+    rows = [chat("Q", asks, result, assistant("A"), tools=WEATHER) for result in results]
+    result = prepare(real_model(tmp_path, name), rows, last_turn_only=True)
+    assert [json.dumps(v) in t for v, t in zip(values, result.texts, strict=True)] == [True] * 2
+    assert "loses a tool result" not in result.warnings
+
+
+@each_template
 def test_tool_calls(tmp_path, name):
     family, lead, _ = TEMPLATES[name]
     model = real_model(tmp_path, name)
