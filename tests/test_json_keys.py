@@ -18,7 +18,7 @@ KEYS = {
         "first_rejects free_bytes go input_counts refusal reject_reasons server_command settings "
         "shards_done"
     ),
-    "capture": f"{CACHE} dry_run settings unchecked_shards",
+    "capture": f"{CACHE} dry_run settings unchecked_resumed_shards",
     "validate": "bytes complete digest fit judgements path problems remedy samples valid warnings",
     "inspect": CACHE,
     "inspect --sample": f"{CACHE} sample",
@@ -66,3 +66,13 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize("command", KEYS)
 def test_a_command_keeps_its_keys(reports, command):
     assert set(reports[command]) == set(KEYS[command].split())
+
+
+def test_a_resume_counts_the_shards_that_it_did_not_check(tmp_path):
+    data, cache = save_rows(tmp_path / "rows.jsonl", conversations(6)), tmp_path / "cache"
+    command = ("capture", "--model", save_model(tmp_path / "model"), "--data", data)
+    command += ("--out", cache, "--shard-tokens", 1)
+    assert run_json(*command)["unchecked_resumed_shards"] == 0
+    for name in ("manifest.json", "shards/000002.arrow"):
+        (cache / name).unlink()
+    assert run_json(*command)["unchecked_resumed_shards"] == 5

@@ -151,13 +151,13 @@ def capture(
 
             def announce(checked: Preflight) -> None:
                 nonlocal unchecked_shards
-                unchecked_shards = checked.shards_done
+                unchecked_shards = 0 if checked.complete else checked.shards_done
                 preflight.announce(checked, terminal)
 
             manifest = job.run(announce)
             report = describe_manifest(open_store(settings.out), manifest)
             report |= {"dry_run": False, "settings": effective}
-            report["unchecked_shards"] = unchecked_shards
+            report["unchecked_resumed_shards"] = unchecked_shards
             terminal.result(
                 report, views.table(f"{settings.out}: complete", views.cache_rows(report))
             )

@@ -161,7 +161,8 @@ class RunLog:
     ) -> None:
         """Watch the files until `is_done`. Give up when a peer fails, or none of them gets on."""
         seen, idle, pause = None, 0.0, 0.01
-        shards, polled = None, time.monotonic()
+        shards: int | None = None
+        polled = time.monotonic()
         while not is_done():
             progress, failure = self._poll()
             # A rank that was started again may still hear of its own earlier failure.
