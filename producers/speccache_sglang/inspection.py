@@ -9,6 +9,7 @@ from typing import Any
 
 from speccache import CaptureSettings, SpeccacheError
 from speccache_forward import StoredTarget
+from speccache_sglang.kv_cache import kv_flag
 from speccache_sglang.launch import CONTEXT_MARGIN, HOOK_NAME, Needs
 from speccache_sglang.server.speccache_hook import PROTOCOL
 
@@ -132,12 +133,15 @@ def _arithmetic_misfits(
         yield "It quantises the weights, which the cache could not say. Leave out --quantization."
     if model.get("load_format") == "dummy":
         yield "Its weights are random. Leave out --load-format dummy."
-    served, stated = info.get("kv_cache_dtype") or "auto", needs.options.kv_cache_dtype
-    fitting = (stated,) if stated else ("auto", target.dtype_name)
-    if served not in fitting and _DTYPE_NAMES.get(served) not in fitting:
+    served = info.get("kv_cache_dtype") or "auto"
+    served = needs.default_kv_dtype if served == "auto" else _DTYPE_NAMES.get(served, served)
+    if served != _DTYPE_NAMES.get(needs.kv_dtype, needs.kv_dtype):
+        remedy = f"Start it with --kv-cache-dtype {kv_flag(needs.kv_dtype)}"
+        if kv_flag(needs.kv_dtype) == "auto":
+            remedy += " (if SGLang has chosen this itself, capture with --dtype bf16)"
         yield (
-            f"Its KV cache is {served}, which changes the states. Start it with --kv-cache-dtype "
-            f"{stated or target.dtype_name}, or capture with --engine-option "
+            f"Its KV cache is {served}, and the capture's is {needs.kv_dtype}, which gives other "
+            f"states. {remedy}, or capture into a new --out with --engine-option "
             f"kv_cache_dtype={served}."
         )
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from speccache import CaptureSettings, Field, UsageError
 from speccache_forward import StoredTarget
 from speccache_sglang.connection import KEY_VARIABLE, is_loopback
+from speccache_sglang.kv_cache import default_kv_dtype, kv_flag
 from speccache_sglang.options import Options
 from speccache_sglang.server import speccache_hook
 
@@ -50,6 +51,8 @@ class Needs:
     #: Whether the user chose that length. Otherwise it is the model's context.
     length_is_given: bool
     revisions: tuple[str | None, ...]
+    #: The KV cache that the checkpoint is made for.
+    default_kv_dtype: str
 
     @classmethod
     def find(
@@ -77,7 +80,13 @@ class Needs:
             max_length=settings.max_length or target.info.context_length,
             length_is_given=settings.max_length is not None,
             revisions=(settings.revision or "main", target.checkpoint.revision),
+            default_kv_dtype=default_kv_dtype(target),
         )
+
+    @property
+    def kv_dtype(self) -> str:
+        stated = self.options.kv_cache_dtype
+        return self.default_kv_dtype if stated in (None, "auto") else str(stated)
 
     @property
     def model_path(self) -> str:
@@ -116,8 +125,7 @@ class Needs:
         if target.checkpoint.revision and not options.server_model:
             lines[0] += ["--revision", target.checkpoint.revision]
         lines[0] += ["--trust-remote-code"] * target.trust_remote_code
-        if options.kv_cache_dtype:
-            lines[0] += ["--kv-cache-dtype", options.kv_cache_dtype]
+        lines[0] += ["--kv-cache-dtype", kv_flag(self.kv_dtype)]
         if options.tp_size > 1:
             lines[0] += ["--tp-size", str(options.tp_size)]
         if urls and not is_loopback(urls[0]):

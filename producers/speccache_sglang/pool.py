@@ -3,9 +3,9 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from speccache import CaptureError, PreflightError, Reporter
 from speccache_sglang.connection import Connection, Fault, Unavailable
@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 
 _FIRST_PAUSE_SECONDS = 1.0
 _REST_SECONDS = 30.0
+# Less than any server takes to start, so that none is replaced unseen between two requests.
+_TRUST_SECONDS = 5.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +30,9 @@ class _Server:
     in_flight: int = 0
     #: After a failure it gets work only from then on, unless no other is well.
     rests_until: float = 0
+    #: A hash of the settings that passed its inspection, and when it last showed them.
+    settings: int = 0
+    seen_at: float = 0
 
 
 class Pool:
@@ -127,7 +132,11 @@ class Pool:
         return result
 
     async def _link(self, server: _Server) -> Link:
-        task = server.link = server.link or asyncio.create_task(self._inspect(server.connection))
+        task = server.link
+        if task is None:
+            task = server.link = asyncio.create_task(self._inspect(server))
+        elif task.done() and time.monotonic() - server.seen_at >= _TRUST_SECONDS:
+            task = server.link = asyncio.create_task(self._confirm(server, task))
         try:
             return await asyncio.shield(task)
         except Fault:
@@ -135,8 +144,18 @@ class Pool:
                 server.link = None
             raise
 
-    async def _inspect(self, connection: Connection) -> Link:
+    async def _confirm(self, server: _Server, inspection: asyncio.Task[Link]) -> Link:
+        """A server that restarts while none of our requests is in flight fails none of them."""
+        link = inspection.result()
+        if _settings_hash(await server.connection.info("/server_info")) != server.settings:
+            return await self._inspect(server)
+        server.seen_at = time.monotonic()
+        return link
+
+    async def _inspect(self, server: _Server) -> Link:
+        connection = server.connection
         info, model = await connection.info("/server_info"), await connection.info("/model_info")
+        server.settings, server.seen_at = _settings_hash(info), time.monotonic()
         try:
             faults = await asyncio.to_thread(lambda: list(misfits(self._needs, info, model)))
             if not faults:
@@ -192,6 +211,10 @@ class Pool:
         link = Link(connection, facts, None)
         await self._try_out(link)
         return link
+
+
+def _settings_hash(info: Mapping[str, Any]) -> int:
+    return hash(repr({name: value for name, value in info.items() if name != "internal_states"}))
 
 
 async def _pause(attempt: int) -> None:

@@ -66,6 +66,7 @@ class SGLangProducer(Producer):
         self.recipe = dataclasses.replace(
             recipe,
             identity={**recipe.identity, **policy, "engine_options": decisive},
+            origin={**recipe.origin, **self._declared_kv_cache()},
             environment=self._environment,
             server_command=self._needs.command(self._urls),
         )
@@ -76,6 +77,11 @@ class SGLangProducer(Producer):
 
     def check(self, reporter: Reporter) -> None:
         self._reporter = reporter
+        if self._declared_kv_cache():
+            reporter.warn(
+                f"--model declares a KV cache in {self._needs.kv_dtype}, so the states are those "
+                "of a server that has one. The cache's origin records that."
+            )
         with contextlib.closing(self):
             links = self._connect(may_be_absent=self._settings.dry_run)
         self._environment["sglang"] = ", ".join(sorted({link.facts.version for link in links}))
@@ -128,6 +134,12 @@ class SGLangProducer(Producer):
 
     def close(self) -> None:
         self._open.close()
+
+    def _declared_kv_cache(self) -> dict[str, str]:
+        """It follows from the checkpoint, which is in the identity already."""
+        dtype = self._needs.kv_dtype
+        is_declared = not self._options.kv_cache_dtype and dtype != self._target.dtype_name
+        return {"kv_cache_dtype": dtype} if is_declared else {}
 
     def _connect(self, *, may_be_absent: bool) -> list[Link]:
         self._pool = Pool(self._urls, self._needs, self._try_out, self._reporter)

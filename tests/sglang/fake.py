@@ -40,6 +40,7 @@ class Fake:
             "version": "1.0.1",
             "device": "cpu",
             "dtype": "float32",
+            "kv_cache_dtype": "auto",
             "max_req_input_len": 513,
             "chunked_prefill_size": -1,
             "return_hidden_states_mode": "full",

@@ -241,7 +241,7 @@ def test_a_spool_that_is_not_shared_falls_back_to_json(job, fake, capture, tmp_p
         ({"version": "0.5.14"}, "SGLang 0.5.14"),
         ({"version": "1.1.0"}, "allow_untested_version=true"),
         ({"quantization": "fp8"}, "Leave out --quantization"),
-        ({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype float32"),
+        ({"kv_cache_dtype": "fp8_e4m3"}, "--kv-cache-dtype auto"),
         ({"json_model_override_args": '{"rope_theta": 1}'}, "--json-model-override-args"),
         ({"enable_two_batch_overlap": True}, "--enable-two-batch-overlap"),
         ({"aux_hidden_state_capture": "dspark"}, "--speculative-algorithm DFLASH"),
