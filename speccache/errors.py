@@ -1,10 +1,22 @@
 """Every error that speccache raises on purpose. A message names the cause and a remedy."""
 
+import errno
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 #: The `file` of a problem that lies in no one file.
 WHOLE_CACHE = "."
+MORE_MEMORY = "Free some memory, or raise the job's limit (ulimit -v)"
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room"),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "Choose another place or get access to this one"),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise the limit on open files (ulimit -n)"),
+    errno.ENOMEM: MORE_MEMORY,
+}
+
+
+def remedy_for(error: OSError) -> str:
+    return _REMEDIES.get(error.errno, "Fix that")
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,12 @@ def _path_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("is empty")
+    return text
+
+
 def _one_or_many(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -44,7 +50,7 @@ def _layer(value: Any) -> int | str:
 def _byte_count(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([kmgtp]?)(i?)b?", value.strip().lower())
+    match = re.fullmatch(r"([0-9]{1,99}(?:\.[0-9]+)?) ?([kmgtp]?)(i?)b?", value.strip().lower())
     if not match:
         raise ValueError(f"{value!r} is no size: write it like 500GB or 2TiB")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** _BYTE_POWERS[match[2]])
@@ -82,6 +88,13 @@ def unknown_key(key: str, known: list[str]) -> str:
 PathText = Annotated[
     str, Field(min_length=1), BeforeValidator(_path_text), AfterValidator(require_no_credentials)
 ]
+# A pydantic constraint on a string would refuse a path that is not UTF-8.
+OutPath = Annotated[
+    str,
+    BeforeValidator(_path_text),
+    AfterValidator(_not_empty),
+    AfterValidator(require_no_credentials),
+]
 Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Layer = Annotated[int | Literal["final"], BeforeValidator(_layer)]
@@ -111,6 +124,8 @@ class Settings(BaseModel):
                     text = f"{flag} is empty: give it a value"
                 elif fault["type"].startswith("date_"):
                     text = f"{flag}: {fault['input']!r} is no date: write it like 2031-12-24"
+                elif fault["type"] == "string_unicode":
+                    text = f"{flag}: {fault['input']!r} is not UTF-8: rename it, or link to it"
                 elif fault["type"] == "value_error":
                     text = f"{flag}: {fault['ctx']['error']}"
                 else:
@@ -124,11 +139,11 @@ class CaptureSettings(Settings):
 
     model: PathText
     data: Annotated[tuple[PathText, ...], BeforeValidator(_one_or_many)] = Field(min_length=1)
-    out: PathText
+    out: OutPath
 
     prompt_source: str = "conversations"
     split: str | None = None
-    limit: Integer | None = Field(default=None, gt=0)
+    limit: Integer | None = Field(default=None, gt=0, lt=2**63)
     seed: Integer | None = Field(default=None, ge=0, lt=2**53)
     max_length: Integer | None = Field(default=None, gt=0, le=MAX_SAMPLE_TOKENS)
     chat_template: PathText | None = None
@@ -145,7 +160,7 @@ class CaptureSettings(Settings):
     layers: Annotated[tuple[Layer, ...] | None, BeforeValidator(_comma_list)] = None
     dtype: Annotated[FloatType | None, BeforeValidator(_dtype_name)] = None
     codec: Annotated[str, AfterValidator(_codec_name)] = "raw"
-    shard_tokens: Integer | None = Field(default=None, gt=0)
+    shard_tokens: Integer | None = Field(default=None, gt=0, lt=2**53)
 
     top_k: Integer | None = Field(default=None, gt=0, le=MAX_WIDTH)
     topk_kind: Literal["raw", "policy"] | None = None

@@ -12,7 +12,7 @@ from speccache.checks.samples import Rows, Samples
 from speccache.format import paths
 from speccache.format.values import to_float32
 from speccache.reading.cache import Cache
-from speccache.reading.folder import listed_entry, verify_open_file
+from speccache.reading.folder import listed_entry, reading, verify_open_file
 
 
 class CacheSamples(Samples):
@@ -59,7 +59,12 @@ class CacheSamples(Samples):
         if self.manifest.head is None:
             yield None
             return
-        with self.cache.store.open(paths.WEIGHTS) as stored, stored.on_disk() as file:
+        store = self.cache.store
+        with (
+            reading(store, paths.WEIGHTS),
+            store.open(paths.WEIGHTS) as stored,
+            stored.on_disk() as file,
+        ):
             if not verified:
                 with self.cache.explaining():
                     verify_open_file(file, listed_entry(self.manifest, paths.WEIGHTS))

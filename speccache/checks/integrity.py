@@ -5,7 +5,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 
 import xxhash
@@ -21,6 +21,7 @@ from speccache.format.hashing import Digest
 from speccache.reading import folder
 from speccache.reading.description import ShardDescription, read_description, read_record
 from speccache.reading.index import Index, index_rows
+from speccache.reading.threads import ThreadPool
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
 
@@ -34,6 +35,7 @@ class IntegrityCheck:
         self._store = store
         self._reporter = reporter
         self._result = Validation(complete=store.exists(paths.MANIFEST))
+        self._missing: set[str] = set()
 
     def run(self) -> Validation:
         manifest = None
@@ -44,21 +46,25 @@ class IntegrityCheck:
             self._check_by_plan()
         else:
             self._check_by_manifest(manifest)
+        if returned := sorted(filter(self._store.exists, self._missing)):
+            raise StorageError(
+                f"{name_some(returned)} of {self._store.name} went missing during the check, and "
+                "came back. Try again once its storage is steady, and nothing else writes to it."
+            )
         self._result.problems = list(dict.fromkeys(self._result.problems))
         return self._result
 
     @contextlib.contextmanager
     def _noting(self, path: str, problems: list[Problem] | None = None) -> Iterator[None]:
-        """List damage, and go on. A file that may not be read is no damage, and stops the check."""
+        """List damage, and go on. A file that cannot be read is no damage, and stops the check."""
         problems = self._result.problems if problems is None else problems
         try:
-            yield
+            with folder.reading(self._store, path):
+                yield
         except DamagedFileError as error:
             problems.append(Problem(error.file, error.cause))
-        except (PermissionError, StorageError):
-            raise
-        except OSError as error:
-            problems.append(Problem(path, f"cannot be read ({error.strerror})"))
+            if self._result.complete and not self._store.exists(error.file):
+                self._missing.add(error.file)
 
     def _check_by_manifest(self, manifest: Manifest) -> None:
         store, result = self._store, self._result
@@ -178,7 +184,7 @@ class IntegrityCheck:
         """Run the shards' checks in threads, a few ahead, and yield their descriptions in order."""
         threads = min(_MAX_THREADS, os.cpu_count() or 1)
         done, total = 0, sum(sizes)
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPool(threads) as pool:
             submitted = map(pool.submit, tasks)
             ahead: deque[Future[ShardResult]] = deque(itertools.islice(submitted, threads))
             for size in sizes:

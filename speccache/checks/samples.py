@@ -14,6 +14,7 @@ from speccache.format.codec import EARLIER_CODECS, Codec
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer, columns_of
 from speccache.reading.identity import joint_identity
+from speccache.reading.threads import require_spare_memory
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -25,6 +26,7 @@ TOKEN_FIELDS = ("input_ids", "loss_mask")
 
 class Samples(ABC):
     def __init__(self, name: str, manifest: Manifest, lengths: Array, supervised: Array) -> None:
+        _allocate_blas_buffers()
         self.name = name
         self.manifest = manifest
         self.lengths = lengths
@@ -131,6 +133,13 @@ class Samples(ABC):
 
     def problem(self, cause: str, number: int) -> Problem:
         return Problem(self.file_of(number), cause, number, self.sample_id(number), in_values=True)
+
+
+def _allocate_blas_buffers() -> None:
+    """OpenBLAS allocates at its first product, and if it cannot, exits with our code for damage."""
+    require_spare_memory()
+    square = np.zeros((256, 256), np.float32)
+    np.matmul(square, square)
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -14,7 +14,7 @@ from speccache.format import arrow, hashing
 from speccache.format.description import SampleRecord
 from speccache.format.fields import Column
 from speccache.format.values import find_fault
-from speccache.reading.arrow_file import require_plain
+from speccache.reading.arrow_file import MALFORMED, open_arrow, require_plain
 from speccache.reading.blocks import check_record, scan_columns
 from speccache.reading.cache import OpenSample
 from speccache.reading.description import ShardDescription, framing_checksum
@@ -127,15 +127,18 @@ class ShardChecker:
         columns, codec = list(self.columns.values()), description.header.codec.name
         try:
             require_plain(file)
-            with pa.memory_map(str(file.location)) as mapped:
-                whole = mapped.read_buffer()
-                reader = pa.ipc.open_file(whole)
-                if reader.schema != arrow.shard_schema(columns, codec):
-                    return False
-                count = partial(_count_raw, columns) if codec == "raw" else _count_coded
-                used = count(reader, whole.address, description.records)
-                return used == reader.num_record_batches - 1 and len(reader.get_batch(used)) == 0
-        except (DamagedFileError, pa.ArrowException, OSError, ValueError, IndexError):
+        except DamagedFileError:
+            return False
+        # Outside the `try`: a failure to map the file is the machine's.
+        whole = pa.py_buffer(file.map())
+        try:
+            reader = open_arrow(whole)
+            if reader.schema != arrow.shard_schema(columns, codec):
+                return False
+            count = partial(_count_raw, columns) if codec == "raw" else _count_coded
+            used = count(reader, whole.address, description.records)
+            return used == reader.num_record_batches - 1 and len(reader.get_batch(used)) == 0
+        except MALFORMED:
             return False
 
 

@@ -112,3 +112,9 @@ def main() -> None:
         make_app(next(iter(sys.argv[1:]), None))(prog_name="speccache")
     except KeyboardInterrupt:
         sys.exit(130)
+    except (MemoryError, OSError, SystemError) as error:
+        # Too little was left even to start, or to report. Python's exit code would be 1, "invalid".
+        try:
+            print(f"Error: the machine is out of resources ({error!r}).", file=sys.stderr)
+        finally:
+            sys.exit(2)

@@ -1,7 +1,6 @@
 """Results go to stdout, as text or JSON. Notes, progress and errors go to stderr."""
 
 import contextlib
-import errno
 import json
 import os
 import re
@@ -15,17 +14,14 @@ from rich.console import Console
 from rich.text import Text
 
 from speccache.cli.progress import ProgressDisplay
-from speccache.errors import SpeccacheError
+from speccache.errors import MORE_MEMORY, SpeccacheError, remedy_for
 from speccache.reporting import Reporter
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 
 # Control characters but tab and newline, those that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_REMEDIES: dict[int | None, str] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room"),
-    **dict.fromkeys((errno.EACCES, errno.EROFS), "Choose another place or get access to this one"),
-}
+_AGAIN = "and run the command again."
 
 
 def printable(text: str) -> str:
@@ -136,8 +132,15 @@ class Terminal(Reporter):
             _discard(self._stdout)
             raise typer.Exit(141) from None
         except OSError as error:
-            remedy = _REMEDIES.get(error.errno, "Mend that")
-            raise self._fail(f"{error}. {remedy}, and run the command again.", 2) from None
+            raise self._fail(f"{error}. {remedy_for(error)}, {_AGAIN}", 2) from None
+        except MemoryError as error:
+            detail = f" ({error})" if str(error) else ""
+            raise self._fail(f"Out of memory{detail}. {MORE_MEMORY}, {_AGAIN}", 2) from None
+        except ImportError as error:
+            remedy = "Check the installation, and the limit on memory (ulimit -v)"
+            raise self._fail(
+                f"A library cannot be loaded: {error}. {remedy}, {_AGAIN}", 2
+            ) from None
         except Exception as error:
             # Not the user's mistake. Python's own exit code, 1, would call the cache invalid.
             traceback.print_exc()

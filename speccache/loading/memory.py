@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -37,6 +38,8 @@ class BufferPool:
         size = math.prod(shape) * dtype.itemsize
         if size < _MIN_POOLED_BYTES:
             return np.empty(shape, dtype)
+        if 2 * size > sys.maxsize:
+            raise MemoryError(f"{name} would take {size:,} bytes")
         spares = self._spares[name]
         try:
             buffer = spares.pop()
@@ -137,7 +140,7 @@ def choose_device(
     """Return the device and whether to pin, or say why this machine cannot."""
     try:
         chosen = None if device is None else torch.device(device)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"device={device!r} names no device: {error}") from None
     is_cuda = chosen is not None and chosen.type == "cuda"
     if (is_cuda or pin_memory) and not torch.cuda.is_available():

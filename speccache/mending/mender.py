@@ -13,7 +13,7 @@ from speccache.format.model import FileEntry
 from speccache.mending.outline import DERIVED, Outline, Slot
 from speccache.mending.survey import Survey, describe
 from speccache.reading import folder
-from speccache.reading.folder import as_damage
+from speccache.reading.folder import reading
 from speccache.storage import Store
 from speccache.writing import finish
 
@@ -199,7 +199,7 @@ class Mender:
         return (offer.store, offer.path) if offer else (self._store, path)
 
     def _entry(self, path: str, store: Store, source: str) -> FileEntry:
-        with as_damage(source), store.open(source) as file:
+        with reading(store, source), store.open(source) as file:
             return file.entry().model_copy(update={"path": path})
 
     def _entry_or_none(self, path: str, store: Store, source: str) -> FileEntry | None:

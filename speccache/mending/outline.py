@@ -108,6 +108,7 @@ class Outline:
             if path in ATTACHMENTS:
                 self.read_attachment(path, path)
         except DamagedFileError as error:
+            folder.require_present(self.store)
             return error.cause
         return None
 
@@ -123,6 +124,7 @@ def read_outline(store: Store) -> Outline:
     try:
         return Outline.read(store)
     except DamagedFileError as error:
+        folder.require_present(store)
         raise DamagedCacheError(
             f"{store.name} has no sound manifest, and its {error.file} {error.cause}, so nothing "
             f"says what it should hold. Give a copy with --backup. Or: {folder.HOW_TO_FINISH}"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,6 +80,8 @@ def repair(
     given = {name: value for name, value in overrides.items() if value is not None}
     if not given.get("stall_timeout", 1) > 0:
         raise UsageError("--stall-timeout must be positive.")
+    if "stall_timeout" in given:
+        given["stall_timeout"] = min(given["stall_timeout"], sys.float_info.max)
     job = _RepairJob(store, given, reporter or Reporter())
     with job.running():
         if dry_run:

@@ -25,7 +25,7 @@ from speccache.reading import folder
 from speccache.reading.attachments import unpack_tokenizer
 from speccache.reading.cache import OpenSample
 from speccache.reading.description import read_description
-from speccache.reading.folder import as_damage
+from speccache.reading.folder import reading
 from speccache.reporting import Reporter
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
@@ -76,7 +76,10 @@ def salvage(
         Writer(out, source, recipe, codec=codec, max_reject_rate=1, reporter=reporter) as writer,
     ):
         if writer.needs_head:
-            _copy_head(outline, target)
+            try:
+                _copy_head(outline, target)
+            except DamagedFileError as error:
+                raise folder.damage_error(store, error) from None
         for batch in writer.batches():
             for prompt in batch:
                 writer.write(prompt, source.values(prompt))
@@ -120,7 +123,7 @@ class _SoundSamples(PromptSource):
         try:
             if (record := (self._records(path) or {}).get(number)) is None:
                 raise DamagedFileError(path, "has lost a record")
-            with self._store.open(path) as file:
+            with reading(self._store, path), self._store.open(path) as file:
                 for field in self._survey.outline.contents.fields:
                     if field.name not in ("input_ids", "loss_mask"):
                         rows = self._read(OpenSample(file, record), field)
@@ -155,7 +158,7 @@ class _SoundSamples(PromptSource):
         rows = survey.index_rows(slot)
         with contextlib.ExitStack() as stack:
             try:
-                with as_damage(slot.path):
+                with reading(self._store, slot.path):
                     stored = stack.enter_context(self._store.open(slot.path))
                     file = stack.enter_context(stored.on_disk())
             except DamagedFileError:
@@ -163,7 +166,7 @@ class _SoundSamples(PromptSource):
             for number, record in enumerate(records):
                 name = record.id if record else rows["id"][number].as_py() if rows else ""
                 try:
-                    with as_damage(slot.path):
+                    with reading(self._store, slot.path):
                         if file is None or record is None:
                             raise DamagedFileError(slot.path, "cannot be read")
                         for problem in survey.checker.check_sample(file, record, None):
@@ -198,10 +201,12 @@ def _recipe(outline: Outline, lost_files: list[str], reporter: Reporter) -> tupl
         )
     weights = outline.files.get(paths.WEIGHTS) if paths.WEIGHTS not in lost_files else None
     config = _attachment(outline, paths.CONFIG, lost_files)
+    # JSON cannot hold a path that is not UTF-8.
+    name = os.fsencode(outline.store.name).decode(errors="backslashreplace")
     recipe = Recipe(
         fields=[f for f in contents.fields if f.name not in ("input_ids", "loss_mask")],
         identity=inherit_identity(plans, lossy),
-        origin=inherit_origin(plans) | {SALVAGED_FROM: outline.store.name},
+        origin=inherit_origin(plans) | {SALVAGED_FROM: name},
         target=contents.target,
         target_config=config.decode() if config else None,
         head_bytes=weights.bytes if weights and outline.head_info() else 0,

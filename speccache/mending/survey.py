@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import numpy as np
@@ -23,8 +22,9 @@ from speccache.reading.description import (
     read_description,
     read_record,
 )
-from speccache.reading.folder import as_damage
+from speccache.reading.folder import reading
 from speccache.reading.index import Index, index_rows, parse_index
+from speccache.reading.threads import ThreadPool
 from speccache.reporting import Reporter
 from speccache.storage import Store
 
@@ -49,7 +49,7 @@ class Survey:
         found = {path: outline.file_fault(path) for path in outline.files}
         found[paths.MANIFEST] = "is damaged" if store.exists(paths.MANIFEST) else "is missing"
         slots = outline.slots.values()
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPool(_THREADS) as pool:
             checks = pool.map(lambda slot: self.shard_fault(store, slot.path, slot), slots)
             for slot, fault in zip(slots, checks, strict=True):
                 found[slot.path] = fault
@@ -58,8 +58,10 @@ class Survey:
 
     def shard_fault(self, store: Store, path: str, slot: Slot) -> str | None:
         """Say why a file is no sound shard of the slot's plan and number."""
+        if store is not self.outline.store and not store.exists(path):
+            return "is missing"
         try:
-            with as_damage(path), store.open(path) as file:
+            with reading(store, path), store.open(path) as file:
                 description = describe(store, path, slot)
                 problems = list(self.checker.check(file, description, None))
                 return problems[0].cause if problems else None
@@ -103,7 +105,7 @@ class Survey:
             seal = row["record_checksum"].hex()
             with (
                 contextlib.suppress(DamagedFileError),
-                as_damage(slot.path),
+                reading(self.outline.store, slot.path),
                 self.outline.store.open(slot.path) as file,
             ):
                 place = RecordPlace(row["record_offset"], row["record_size"], seal)
@@ -133,7 +135,7 @@ class Survey:
         """The index, and each shard's first row. Without a manifest, nothing vouches for it."""
         store, manifest = self.outline.store, self.outline.manifest
         try:
-            with as_damage(paths.INDEX):
+            with reading(store, paths.INDEX):
                 if manifest is None:
                     table = parse_index(store.read(paths.INDEX, _MAX_UNLISTED_INDEX_BYTES))
                 else:
@@ -146,7 +148,7 @@ class Survey:
 
 def describe(store: Store, path: str, slot: Slot) -> ShardDescription:
     """Read the description of a file as it would be in the slot."""
-    with as_damage(path), store.open(path) as file:
+    with reading(store, path), store.open(path) as file:
         description = read_description(file)
     if (description.header.plan, description.header.number) != (slot.plan, slot.number):
         raise DamagedFileError(path, "is another shard than the one that belongs here")

@@ -7,12 +7,23 @@ buffers, by a footer that lists one batch many times, or by many members that sh
 import struct
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 from speccache.errors import DamagedFileError
 from speccache.format.limits import MAX_COLUMNS, MAX_DESCRIPTION_BYTES
 from speccache.storage import File
 
 #: Beside the description, a shard's tail holds Arrow's footer, and in an empty shard the schema.
 MAX_TAIL_BYTES = MAX_DESCRIPTION_BYTES + (16 << 20)
+#: What pyarrow raises for malformed bytes in memory. Its errors for want of memory are not here.
+MALFORMED = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    NotImplementedError,
+    pa.ArrowCapacityError,
+)
 
 _MAGIC = b"ARROW1"
 _MAX_FOOTER_BYTES = 16 << 20
@@ -83,6 +94,11 @@ class _Table:
         if place < 0:
             raise ValueError("an offset leads out of its message")
         return int(struct.unpack_from(layout, self._data, place)[0])
+
+
+def open_arrow(data: pa.Buffer) -> pa.ipc.RecordBatchFileReader:
+    # Nothing is compressed, so pyarrow's threads could only fail to start.
+    return pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
 def last_metadata(file: File, *keys: bytes) -> list[bytes | None]:

@@ -26,8 +26,11 @@ def parse_config(data: bytes) -> dict[str, Any]:
 
 def unpack_tokenizer(packed: bytes) -> str:
     try:
+        text = bytearray()
         with gzip.open(io.BytesIO(packed)) as stream:
-            text = stream.read(MAX_DOCUMENT_BYTES + 1)
+            # In pieces: one read up to the limit would reserve that much memory.
+            while len(text) <= MAX_DOCUMENT_BYTES and (piece := stream.read(1 << 20)):
+                text += piece
         if len(text) > MAX_DOCUMENT_BYTES:
             raise ValueError(f"it unpacks to over {MAX_DOCUMENT_BYTES:,} bytes")
         return text.decode()

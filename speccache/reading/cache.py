@@ -98,7 +98,7 @@ class Cache:
                 yield OpenSample(file, record)
         except (DamagedFileError, OSError):
             # Entered only now, since every read passes here.
-            with self.explaining(sample), folder.as_damage(shard.path):
+            with self.explaining(sample), folder.reading(self.store, shard.path):
                 raise
 
     def attachment(self, path: str) -> bytes | None:

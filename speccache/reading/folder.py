@@ -11,6 +11,9 @@ from speccache.errors import (
     DamagedFileError,
     IncompleteCacheError,
     NotACacheError,
+    SpeccacheError,
+    StorageError,
+    remedy_for,
 )
 from speccache.format import paths
 from speccache.format.documents import (
@@ -171,15 +174,50 @@ def describe_progress(store: Store) -> str:
 
 def damage_error(store: Store, error: DamagedFileError) -> DamagedCacheError:
     """Add the folder and the remedy to an error met while reading."""
+    require_present(store)
     return DamagedCacheError(
         f"{store.name}/{error}. `speccache validate {shlex.quote(store.name)}` lists all damage. "
         + HOW_TO_MEND
     )
 
 
+def require_present(store: Store) -> None:
+    """Tell a lost mount, which takes all files with it, from a cache that has lost some."""
+    if not (store.exists(paths.MANIFEST) or store.exists(paths.PLAN) or store.names()):
+        raise StorageError(
+            f"All files of {store.name} vanished while it was read. If its storage is down or "
+            "unmounted, try again once that is back."
+        )
+
+
+@contextlib.contextmanager
+def reading(store: Store, path: str) -> Iterator[None]:
+    """Name the file that the machine fails to read. That says nothing about its bytes."""
+    try:
+        yield
+    except DamagedFileError:
+        require_present(store)
+        raise
+    except (SpeccacheError, PermissionError):
+        raise
+    except OSError as error:
+        if error.errno is None:
+            raise
+        if error.errno in (errno.EIO, errno.EBADMSG):
+            remedy = (
+                "Check the disk or the mount, and try again. If this one file stays unreadable, "
+                "move it out of the cache and run `speccache repair`."
+            )
+        else:
+            remedy = f"{remedy_for(error)}, and try again."
+        failure = StorageError(f"{store.name}/{path} could not be read: {error.strerror}. {remedy}")
+        failure.errno = error.errno
+        raise failure from None
+
+
 @contextlib.contextmanager
 def as_damage(path: str) -> Iterator[None]:
-    """Count a bad sector as damage. Any other refusal to read says nothing about the file."""
+    """For a file that is being replaced already: give up what lies on a bad sector."""
     try:
         yield
     except OSError as error:

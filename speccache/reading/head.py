@@ -137,7 +137,7 @@ def read_head(cache: Cache, *, norm_only: bool = False) -> Head:
     with cache.explaining(), cache.store.open(paths.WEIGHTS) as stored, stored.on_disk() as local:
         folder.verify_open_file(local, folder.listed_entry(cache.manifest, paths.WEIGHTS))
         try:
-            with safetensors.safe_open(local.location, "pt") as file:
+            with safetensors.safe_open(local.utf8_path, "pt") as file:
                 parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
                 found = {name: (p.get_dtype(), tuple(p.get_shape())) for name, p in parts.items()}
                 require_head_shapes(cache.manifest, found)

@@ -14,7 +14,7 @@ from speccache.format.arrow import INDEX_SCHEMA
 from speccache.format.documents import Manifest
 from speccache.format.fields import columns_of
 from speccache.format.limits import MAX_SAMPLE_BYTES, MAX_SAMPLE_TOKENS, MAX_TEXT_LENGTH
-from speccache.reading.arrow_file import require_plain
+from speccache.reading.arrow_file import MALFORMED, open_arrow, require_plain
 from speccache.reading.description import RecordPlace, ShardDescription
 from speccache.reading.expansion import require_bounded
 from speccache.reading.folder import read_listed
@@ -99,12 +99,12 @@ class Index:
 def parse_index(data: bytes) -> pa.Table:
     require_plain(MemoryFile(paths.INDEX, data))
     try:
-        reader = pa.ipc.open_file(pa.py_buffer(data))
+        reader = open_arrow(pa.py_buffer(data))
         if reader.schema != INDEX_SCHEMA:
             raise DamagedFileError(paths.INDEX, "does not have the index's schema")
         table = reader.read_all()
         table.validate(full=True)
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except MALFORMED as error:
         raise DamagedFileError(paths.INDEX, f"is not a valid Arrow file ({error})") from None
     if any(column.null_count for column in table.columns):
         raise DamagedFileError(paths.INDEX, "does not have the index's schema")

@@ -168,6 +168,6 @@ def _map_privately(sample: OpenSample) -> NDArray[np.uint8]:
     # holds no descriptor, so a caller can keep any number of samples.
     with sample.file.on_disk() as file:
         whole = torch.from_file(
-            str(file.location), shared=False, size=file.size, dtype=torch.uint8, device="cpu"
+            file.utf8_path, shared=False, size=file.size, dtype=torch.uint8, device="cpu"
         )
     return whole.numpy()

@@ -1,6 +1,7 @@
 """Threads on a machine that may refuse them, and in a process that may fork."""
 
 import contextlib
+import mmap
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -8,13 +9,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, TypeVar
 
-from speccache.errors import ResourceError
+from speccache.errors import MORE_MEMORY, ResourceError
 
 Result = TypeVar("Result")
+
+_SPARE_BYTES = 96 << 20
+
+
+def require_spare_memory() -> None:
+    """Native code that finds no memory for a thread or a buffer ends the process. Raise first."""
+    try:
+        mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise ResourceError(f"Out of memory. {MORE_MEMORY}, and try again.") from None
 
 
 @contextlib.contextmanager
 def starting_threads() -> Iterator[None]:
+    require_spare_memory()
     try:
         yield
     except RuntimeError as error:

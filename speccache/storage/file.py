@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import stat
 import sys
@@ -128,6 +129,18 @@ class LocalFile(File):
 
     def on_disk(self) -> contextlib.AbstractContextManager[Self]:
         return contextlib.nullcontext(self)
+
+    def map(self) -> mmap.mmap:
+        """Map the whole file, which must not be empty, for reading."""
+        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+
+    @property
+    def utf8_path(self) -> str:
+        """A path to this open file, for libraries that take none but UTF-8."""
+        try:
+            return os.fsencode(self.location).decode()
+        except UnicodeDecodeError:
+            return f"/dev/fd/{self._descriptor}"
 
     def clone_into(self, descriptor: int) -> bool:
         """Share this file's blocks with an empty one, as Btrfs, XFS and ZFS can."""

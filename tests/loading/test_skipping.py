@@ -67,24 +67,18 @@ def test_a_cache_with_nothing_sound_still_raises(tmp_path):
         next(iter(loader))
 
 
-@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
-def test_a_bad_sector_is_damage_and_no_other_refusal_to_read(tmp_path, monkeypatch, code):
-    dataset, read_into = damaged_cache(tmp_path, []), LocalFile.read_into
-    first_shard = dataset.manifest.shards[0]
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES, errno.ESTALE, errno.EMFILE])
+def test_a_file_that_cannot_be_read_is_not_skipped(tmp_path, monkeypatch, code):
+    loader = Loader(damaged_cache(tmp_path, []), 12, shuffle=False, skip_damaged=True)
 
     def failing(file, target, offset):
-        if file.name == first_shard.path:
-            raise OSError(code, "No luck")
-        read_into(file, target, offset)
+        raise OSError(code, "No luck")
 
-    monkeypatch.setattr(LocalFile, "read_into", failing)
-    loader = Loader(dataset, 12, shuffle=False, skip_damaged=True)
-    if code == errno.EACCES:
-        with pytest.raises(PermissionError):
-            list(loader)
-        return
-    assert flat(epoch_of(loader)) == list(range(first_shard.samples, 12))
-    assert f"{first_shard.path}: sample 0 ('s0'): cannot be read" in loader.damaged[0]
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No luck") as raised:
+        patch.setattr(LocalFile, "read_into", failing)
+        list(loader)
+    assert raised.value.errno == code and not loader.damaged
+    assert flat(epoch_of(loader)) == list(range(12))
 
 
 @pytest.fixture
