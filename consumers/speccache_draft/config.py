@@ -1,6 +1,7 @@
 """A draft's sizes, derived from the cache and kept in config.json under transformers' names."""
 
 import math
+import os
 from typing import Any
 
 from pydantic import BaseModel
@@ -66,10 +67,13 @@ def derive_sizes(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]:
         raise UsageError(
             f"--draft-vocab-size is past the target's {num_tokens:,} tokens. Lower it."
         )
+    mlp = settings.intermediate_size or stated("intermediate_size", 4 * width)
+    layer = width * (3 * mlp + 2 * (heads + kv_heads) * head_dim)
+    _require_memory((settings.num_layers or 1) * layer + (settings.markov_rank or 0) * vocab_size)
     rope = config.get("rope_parameters") or config
     return {
         "hidden_size": width,
-        "intermediate_size": settings.intermediate_size or stated("intermediate_size", 4 * width),
+        "intermediate_size": mlp,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
@@ -80,3 +84,14 @@ def derive_sizes(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]:
         "rope_theta": rope.get("rope_theta") or 10_000,
         "dtype": aux.dtype,
     }
+
+
+def _require_memory(num_weights: int) -> None:
+    """A draft is built on the CPU, in float32."""
+    needed, memory = 4 * num_weights, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise UsageError(
+            f"The draft's weights would take over {needed / 1e9:,.0f} GB, and this machine has "
+            f"{memory / 1e9:,.0f} GB. Lower --num-layers, --intermediate-size, --head-dim or "
+            "--markov-rank."
+        )

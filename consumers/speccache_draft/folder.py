@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +64,11 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
             raise UsageError(f"{out} is not empty, and has no {CHECKPOINT}. Give a new --out.")
         return None
     try:
-        state: dict[str, Any] = torch.load(out / CHECKPOINT, "cpu", weights_only=True)
-        record = Record.model_validate(state["record"])
-    except (RuntimeError, EOFError, pickle.UnpicklingError, LookupError, ValueError) as error:
-        raise UsageError(
-            f"{out / CHECKPOINT} cannot be read ({type(error).__name__}). Put a whole copy back, "
-            "or give a new --out."
-        ) from None
+        state, record = _load(out / CHECKPOINT)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # Unpickling damaged bytes can raise nearly anything.
+        raise unreadable(settings, error) from None
     saved, given = record.settings.model_dump(exclude=_FREE), settings.model_dump(exclude=_FREE)
     # With another algorithm, most other settings differ too.
     names = ["algorithm"] if saved["algorithm"] != given["algorithm"] else list(given)
@@ -86,6 +85,27 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
             "a new --out."
         )
     return state
+
+
+def _load(path: Path) -> tuple[dict[str, Any], Record]:
+    # torch writes a checksum of each tensor, and reads without checking it.
+    with zipfile.ZipFile(path) as archive:
+        if member := archive.testzip():
+            raise ValueError(f"{member} fails its checksum")
+    state = torch.load(path, "cpu", weights_only=True)
+    if lacking := {"record", "step", "optimizer", "loader"} - state.keys():
+        raise ValueError(f"it lacks {', '.join(sorted(lacking))}")
+    return state, Record.model_validate(state["record"])
+
+
+def unreadable(settings: TrainSettings, error: Exception) -> UsageError:
+    # torch's own text for a refused pickle advises loading it unchecked.
+    is_plain = not isinstance(error, pickle.UnpicklingError | ValidationError)
+    cause = str(error).partition("\n")[0] if is_plain else "it is no checkpoint of this trainer"
+    return UsageError(
+        f"{Path(settings.out, CHECKPOINT)} cannot be read ({cause}). If it is damaged, put a whole "
+        "copy back, or give a new --out."
+    )
 
 
 def _shown(value: object) -> str:

@@ -20,6 +20,7 @@ _DEFAULTS: dict[Algorithm, dict[str, Any]] = {
     "eagle3": _ON_STATES | {"unroll": 4},
     "external": {"draft_model": None, "deployment": False, "learning_rate": 3e-5},
 }
+_MAX_DRAFTED = 4096
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -45,8 +46,8 @@ def _one_or_many(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _count(default: int | None, text: str, least: int = 1) -> Any:
-    return Field(default, ge=least, lt=2**31, description=text)
+def _count(default: int | None, text: str, least: int = 1, most: int = 2**31 - 1) -> Any:
+    return Field(default, ge=least, le=most, description=text)
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
@@ -88,10 +89,10 @@ class TrainSettings(Settings):
 
     mask_token: Text | None = Field(None, description="dspark: an unused token, or its id.")
     num_layers: int | None = _count(None, "dspark: the draft's layers.")
-    block_size: int | None = _count(None, "dspark: tokens drafted at once.")
+    block_size: int | None = _count(None, "dspark: tokens drafted at once.", most=_MAX_DRAFTED)
     num_anchors: int | None = _count(None, "dspark: blocks drawn from each sample.")
     markov_rank: int | None = _count(None, "dspark: the rank of the Markov head.")
-    unroll: int | None = _count(None, "eagle3: drafting steps that are trained.")
+    unroll: int | None = _count(None, "eagle3: drafting steps that are trained.", most=_MAX_DRAFTED)
     draft_model: Folder | None = Field(None, description="external: the model to start from.")
     deployment: bool | None = Field(None, description="external: the deployment form of TVD.")
 
@@ -116,7 +117,9 @@ class EvaluateSettings(Settings):
     split: str | None = Field(None, description="Like train[1728:].")
     limit: int = _count(100, "The most prompts to answer.")
     max_new_tokens: int = _count(128, "Of an answer.", least=2)
-    draft_tokens: int | None = _count(None, "Drafted for each step. Default: as trained, or 4.")
+    draft_tokens: int | None = _count(
+        None, "Drafted for each step. Default: as trained, or 4.", most=_MAX_DRAFTED
+    )
     confidence: float = Field(0, ge=0, le=1, description="dspark: draft only while this sure.")
     temperature: float = Field(0, ge=0, description="0 is greedy.")
     top_k: int | None = _count(None, "Sample from the best K tokens.")

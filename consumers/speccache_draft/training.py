@@ -28,7 +28,13 @@ def train(settings: TrainSettings, reporter: Reporter | None = None) -> dict[str
     """Train or resume the draft in `settings.out`, and return what `--json` prints."""
     rank, device = Rank.find(), choose_device(settings.device)
     with process_group(rank, device):
-        return _train(settings.with_defaults(), rank, device, reporter or Reporter())
+        try:
+            return _train(settings.with_defaults(), rank, device, reporter or Reporter())
+        except torch.OutOfMemoryError:
+            raise UsageError(
+                f"{device} is out of memory. Lower --batch-size (and raise --accumulate) or "
+                "--chunk-tokens, or give --offload. The run resumes from any checkpoint."
+            ) from None
 
 
 def _train(
@@ -62,7 +68,10 @@ def _train(
     if rank.leads:
         folder.prepare(settings.out)
     if saved:
-        optimizer.load_state_dict(saved.pop("optimizer"))
+        try:
+            optimizer.load_state_dict(saved.pop("optimizer"))
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise folder.unreadable(settings, error) from None
         loader.load_state_dict(saved["loader"])
         reporter.note(f"Resuming at step {step:,}.")
     last_step = settings.max_steps

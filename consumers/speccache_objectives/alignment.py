@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from speccache import UsageError
+from speccache_objectives.arguments import require_whole
 
 Batch = Mapping[str, torch.Tensor]
 
@@ -44,6 +45,7 @@ def align(
     if anchors is None:
         anchors = torch.arange(length, device=device).expand(num_rows, length)
     _check_layout(shape, anchors, num_rows, ahead)
+    require_whole("ahead", ahead, 1, 2**31)
 
     anchors = anchors.to(device, torch.int64)
     block = torch.arange(shape[2] if len(shape) == 3 else 1, device=device)

@@ -6,6 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from speccache import UsageError
+from speccache_objectives.arguments import require_whole
 
 
 def map_chunks(
@@ -20,8 +21,7 @@ def map_chunks(
     chunk is all. A negative `dim` is resolved once, on the first tensor: -2 of `[B, S, H]` is
     also the S of `[B, S]`.
     """
-    if chunk_tokens < 1:
-        raise UsageError(f"chunk_tokens must be 1 or more; got {chunk_tokens}.")
+    require_whole("chunk_tokens", chunk_tokens, 1)
     shapes = [tuple(tensor.shape) for tensor in tensors]
     if not shapes or not -len(shapes[0]) <= dim < len(shapes[0]):
         raise UsageError(f"dim={dim} must name an axis of the first tensor; got shapes {shapes}.")

@@ -8,6 +8,7 @@ import torch
 
 from speccache import Dataset, UsageError
 from speccache_objectives.alignment import Batch, align, check_batch
+from speccache_objectives.arguments import require_whole
 from speccache_objectives.chunking import map_chunks
 from speccache_objectives.columns import Columns
 from speccache_objectives.score import Score
@@ -46,8 +47,7 @@ class Objective(ABC):
     ) -> None:
         if not 0 <= ce_weight <= 1:
             raise UsageError(f"ce_weight must be from 0 to 1; got {ce_weight}.")
-        if chunk_tokens < 1:
-            raise UsageError(f"chunk_tokens must be 1 or more; got {chunk_tokens}.")
+        require_whole("chunk_tokens", chunk_tokens, 1)
         self._columns = Columns(dataset.manifest, vocabulary)
         self._ce_weight = ce_weight
         self._chunk_tokens = chunk_tokens

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from speccache import Dataset, Manifest, UsageError
+from speccache_objectives.arguments import require_whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +24,10 @@ class DraftVocabulary:
 
     def __post_init__(self) -> None:
         ids = self.token_ids
+        require_whole("target_size", self.target_size, 1, 2**31)
         if (
-            ids.dtype != torch.int64
+            not isinstance(ids, torch.Tensor)
+            or ids.dtype != torch.int64
             or ids.dim() != 1
             or not 0 < len(ids) == len(ids.unique())
             or not 0 <= ids.min() <= ids.max() < self.target_size
@@ -43,8 +46,7 @@ class DraftVocabulary:
         """
         dataset = cache.select(()) if isinstance(cache, Dataset) else Dataset(cache, fields=())
         target_size = padded_vocab_size(dataset.manifest)
-        if not 1 <= size <= target_size:
-            raise UsageError(f"size must be from 1 to the target's {target_size}; got {size}.")
+        require_whole("size", size, 1, target_size)
         if not dataset.manifest.totals.supervised_tokens:
             raise UsageError("This cache has no supervised token. Use a cache of answers.")
         counts = torch.zeros(target_size, dtype=torch.int64, device="cpu")

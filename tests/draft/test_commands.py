@@ -16,7 +16,7 @@ from speccache_draft.external import External
 from speccache_draft.optimizer import learning_rate
 from speccache_draft.settings import TrainSettings
 from tests.draft.helpers import TRAINED_ROWS, flags
-from tests.support.caches import REPOSITORY
+from tests.support.caches import REPOSITORY, flip_bit
 from tests.support.commands import run, run_json, torchrun
 from tests.support.models import load_model, make_tokenizer, save_model, save_rows
 
@@ -272,3 +272,27 @@ def test_the_glm_config_fits_the_schema_and_its_comment(space):
         )
         draft = DSpark(config, dataset.head.embedding)
     assert round(sum(w.numel() for w in draft.parameters() if w.requires_grad), -8) == 1.7e9
+
+
+def test_a_corrupt_checkpoint_is_named(space, tmp_path):
+    space.train("eagle3", tmp_path, max_steps=0)
+    checkpoint = tmp_path / "checkpoint.pt"
+    whole, state = checkpoint.read_bytes(), torch.load(checkpoint)
+
+    def refusal():
+        return space.train("eagle3", tmp_path, code=2, max_steps=1)["error"]
+
+    weight = whole.index(state["optimizer"]["masters"][0].numpy().tobytes())
+    for place in (weight, 100):
+        checkpoint.write_bytes(whole)
+        flip_bit(checkpoint, place)
+        assert "fails its checksum" in refusal()
+    for other in ([1], {"record": state["record"]}, state | {"optimizer": {}}, {"a": tmp_path}):
+        torch.save(other, checkpoint)
+        assert "checkpoint.pt cannot be read" in refusal()
+
+
+@pytest.mark.parametrize("name", ["num_layers", "block_size"])
+def test_a_draft_that_no_machine_holds_is_refused(space, tmp_path, name):
+    error = space.train("dspark", tmp_path, code=2, **{name: 2**31 - 1})["error"]
+    assert "--" + name.replace("_", "-") in error

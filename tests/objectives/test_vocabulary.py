@@ -52,5 +52,5 @@ def test_bad_token_ids(token_ids):
 
 def test_bad_requests(cache):
     for size in (0, ROWS + 1):
-        with pytest.raises(UsageError, match="from 1 to the target's 24"):
+        with pytest.raises(UsageError, match="whole number from 1 to 24"):
             DraftVocabulary.from_cache(cache, size)
