@@ -150,7 +150,7 @@ def test_any_language_model_can_be_evaluated_as_a_draft(space):
         ("dspark", {"mask_token": "<mask>"}, 2, "has no token '<mask>'"),
         ("dspark", {"mask_token": "<pad>"}, 1, "is the pad token"),
         ("dspark", {"mask_token": "<user>"}, 1, "occurs in the data"),
-        ("dspark", {"layers": "1,9"}, 1, "the cache lacks 9"),
+        ("dspark", {"layers": "1,9"}, 1, "the target has no layer 9"),
         ("dspark", {"num_heads": 3}, 2, "must divide the width"),
         ("dspark", {"unroll": 2}, 2, "--unroll has no effect"),
         ("dspark", {"max_steps": "many"}, 2, "--max-steps"),
