@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from yaml._yaml import CParser
 
 from speccache.capturing.settings import CaptureSettings, Settings, unknown_key
 from speccache.errors import UsageError
@@ -24,16 +23,15 @@ _FLOAT = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+([eE][-+]?[0-9]+)?|(?<=[0-9]
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|seq|map|int|float|bool|null)")
 
 
-class _Parser(yaml.composer.Composer, CParser, yaml.resolver.BaseResolver):
+class _Parser(yaml.composer.Composer, yaml.CBaseLoader):
     """libyaml's parser, which unlike PyYAML's own takes tabs wherever YAML allows them.
 
     The nodes are built in Python, where deep nesting raises instead of overflowing the C stack.
     """
 
     def __init__(self, text: str) -> None:
-        CParser.__init__(self, text)
+        yaml.CBaseLoader.__init__(self, text)
         yaml.composer.Composer.__init__(self)
-        yaml.resolver.BaseResolver.__init__(self)
 
 
 def over_config(path: str | Path | None, given: Mapping[str, Any]) -> CaptureSettings:
