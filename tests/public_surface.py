@@ -59,8 +59,8 @@ INTERNAL = {
     "Preflight": "plan",
     "Recipe": "stored_fields",
     "RejectLimit": "noun rate seen",
-    "StoredTarget": "build_options build_skeleton config count_experts model_class rope_switch "
-    "skeleton unrunnable",
+    "StoredTarget": "build_options build_skeleton config config_is_rebuilt count_experts "
+    "model_class prefer_remote_code rope_switch runs_remote_code skeleton unrunnable",
     "Writer": "job_has_work plan",
 }
 

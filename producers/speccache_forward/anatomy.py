@@ -92,6 +92,11 @@ def probe(
     if [module for module, _ in calls if module not in norms] != [*layers, decoder]:
         raise _no_layers(model)
     (last, output), (_, final) = calls[-2:]
+    if final.shape[:2] != (1, len(input_ids)):
+        raise CaptureError(
+            f"{type(model).__name__} does not give one final state for each token. Give a causal "
+            "language model."
+        )
     gives_final = last in norms and torch.equal(
         output.flatten().nan_to_num(), final.flatten().nan_to_num()
     )

@@ -15,6 +15,8 @@ from speccache_forward.recording import Values
 from speccache_forward.target import Target
 from speccache_topk import Sampler
 
+_TOPK = ("topk_ids", "topk_logprobs")
+
 
 def check_generation(settings: CaptureSettings, target: Target) -> None:
     if settings.stream_layers:
@@ -70,12 +72,18 @@ def complete(
         yield Completion(answer.token_ids, answer.finish_reason, values)
 
 
+def needs_whole_forward(forwards: Forwards) -> bool:
+    scorer = forwards.scorer
+    return scorer is None or scorer.all_rows or set(forwards.field_names) != set(_TOPK)
+
+
 def _values(forwards: Forwards, wholes: Sequence[NDArray[np.integer]]) -> Iterator[Values]:
     """Give each finished sample an ordinary forward, unless its drawn rows are all it needs."""
-    scorer, topk = forwards.scorer, ("topk_ids", "topk_logprobs")
-    if scorer is not None and not scorer.all_rows and set(forwards.field_names) == set(topk):
+    if not needs_whole_forward(forwards):
+        scorer = forwards.scorer
+        assert scorer is not None
         return (
-            dict(zip(topk, scorer.empty(len(ids), forwards.device), strict=True)) for ids in wholes
+            dict(zip(_TOPK, scorer.empty(len(ids), forwards.device), strict=True)) for ids in wholes
         )
     return forwards.values([Prompt("", ids, np.zeros(len(ids), np.bool_)) for ids in wholes])
 

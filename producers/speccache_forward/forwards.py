@@ -47,7 +47,7 @@ class Forwards:
 
     def logits(self, last_hidden: torch.Tensor) -> torch.Tensor:
         assert self.head is not None
-        return self.head.logits(last_hidden)[..., : self.vocab_size]
+        return self.head.logits(last_hidden.to(self.head.weight.dtype))[..., : self.vocab_size]
 
     def ids(self, samples: Sequence[Prompt]) -> list[torch.Tensor]:
         return [torch.from_numpy(sample.input_ids).to(self.device) for sample in samples]

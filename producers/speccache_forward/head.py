@@ -27,10 +27,13 @@ Candidate = TypeVar("Candidate")
 
 
 def describe_head(runner: Runner, probe: Probe) -> Head:
-    model, final = runner.model, probe.final_state
+    model = runner.model
     output_layer, input_layer = model.get_output_embeddings(), model.get_input_embeddings()
     if not isinstance(output_layer, nn.Linear) or output_layer.weight.itemsize < 2:
         raise _unproven(model, "its LM head is no plain linear layer")
+    # Some families keep the final state in float32, and round it on the way into the head.
+    final = probe.final_state.to(output_layer.weight.dtype)
+    probe = dataclasses.replace(probe, final_state=final)
     if not probe.logits.isfinite().all():
         overflow = ", or capture with --dtype bfloat16 into a new --out" * (
             final.dtype == torch.float16
@@ -88,7 +91,7 @@ def _run_trial(runner: Runner, probe: Probe, output_layer: nn.Linear) -> _Trial:
     seen: dict[str, torch.Tensor] = {}
 
     def keep_final(given: torch.Tensor, output: torch.Tensor) -> None:
-        seen["final"] = output[0].clone()
+        seen["final"] = output[0].to(like, copy=True)
 
     def replace_logits(given: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         seen["head"] = given.flatten(0, -2)

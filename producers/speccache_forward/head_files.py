@@ -7,12 +7,10 @@ from typing import Any
 
 import safetensors
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from speccache import Head, UsageError
 from speccache.plugin import HeadInfo
-from speccache_forward import anatomy
+from speccache_forward import anatomy, internals
 from speccache_forward.head import describe_head
 from speccache_forward.recipe import is_tied, is_vocabulary_matrix
 from speccache_forward.runner import Runner
@@ -60,14 +58,10 @@ def _skip_layer(results: int, *args: Any, **kwargs: Any) -> Any:
 
 
 def _load_outer_weights(model: Any, target: StoredTarget) -> None:
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     expected, weights = model.state_dict(), {}
-    kept_wide = model._get_dtype_plan(target.dtype)
-    for key in target.checkpoint.outer_tensors():
-        name, _ = rename_source_key(key, renamings, [], model.base_model_prefix, expected)
-        if (name := name if name in expected else key) in expected:
-            is_wide = any(re.search(pattern.replace("*", ".*"), name) for pattern in kept_wide)
+    for key, name in internals.renamed_keys(model, target.checkpoint.outer_tensors()).items():
+        if name in expected:
+            is_wide = internals.stays_float32(model, name, target.dtype)
             weights[name] = _read(target, key, torch.float32 if is_wide else target.dtype)
             if weights[name].shape != expected[name].shape:
                 raise _misfit(target, key)

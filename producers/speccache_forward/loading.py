@@ -1,16 +1,19 @@
 """Loading a target's weights through transformers."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.auto import AutoQuantizationConfig
 
 from speccache import CaptureError, SpeccacheError
 from speccache_forward.anatomy import find_layers
 from speccache_forward.fp8 import widening_whole_blocks
+from speccache_forward.internals import is_out_of_memory
 from speccache_forward.target import Target
 
 
@@ -24,9 +27,11 @@ def load_whole_model(target: Target) -> Any:
 def load_model(target: Target, **placement: Any) -> Any:
     """Return the model, frozen and in evaluation mode."""
     checkpoint = target.checkpoint
-    if target.widens_fp8:
+    if target.widens:
         stated = target.quantisation | {"dequantize": True}
-        placement["quantization_config"] = transformers.FineGrainedFP8Config.from_dict(stated)
+        placement["quantization_config"] = AutoQuantizationConfig.from_dict(stated)
+    if target.config_is_rebuilt:
+        placement["config"] = copy.deepcopy(target.config)
     try:
         with (
             contextlib.nullcontext() if os.isatty(2) else without_progress_bars(),
@@ -36,7 +41,7 @@ def load_model(target: Target, **placement: Any) -> Any:
                 checkpoint.location,
                 revision=checkpoint.revision,
                 dtype=target.dtype,
-                trust_remote_code=target.trust_remote_code,
+                trust_remote_code=target.runs_remote_code,
                 use_safetensors=True,
                 # On a GPU it would fetch the hub's newest kernels, which no identity pins.
                 use_kernels=False,
@@ -44,9 +49,11 @@ def load_model(target: Target, **placement: Any) -> Any:
                 **target.options.model_dump(include={"attn_implementation"}, exclude_none=True),
                 **placement,
             )
-    except (SpeccacheError, torch.OutOfMemoryError):
+    except SpeccacheError:
         raise
     except (OSError, ValueError, RuntimeError, ImportError) as error:
+        if is_out_of_memory(error):
+            raise
         raise CaptureError(
             f"transformers could not load --model {checkpoint.name}: {error}"
         ) from error

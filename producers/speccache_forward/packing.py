@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from speccache_forward.internals import attention_kernel, set_attention_kernel
 from speccache_forward.prefixes import Rows
 from speccache_forward.target import Target
 
@@ -34,17 +35,17 @@ def enable_packing(model: Any, target: Target) -> bool:
     plain = config.model_type in _PLAIN_ATTENTION and not getattr(config, "sliding_window", None)
     if not (suits and plain) or target.rope_switch():
         return False
-    if config._attn_implementation == "sdpa":
+    if attention_kernel(config) == "sdpa":
         AttentionInterface.register(_IMPLEMENTATION, _attend_per_sample)
         AttentionMaskInterface.register(_IMPLEMENTATION, _mask_unless_packed)
-        config._attn_implementation = _IMPLEMENTATION
+        set_attention_kernel(config, _IMPLEMENTATION)
         return True
     # Given positions that restart, transformers calls FlashAttention's variable-length kernel.
-    return "flash" in config._attn_implementation
+    return "flash" in attention_kernel(config)
 
 
 def shares_prefixes(model: Any) -> bool:
-    return bool(model.config._attn_implementation == _IMPLEMENTATION)
+    return attention_kernel(model.config) == _IMPLEMENTATION
 
 
 @contextlib.contextmanager

@@ -1,18 +1,30 @@
 """The producer: from settings to a loaded target, and from a batch of prompts to its values."""
 
 import contextlib
+import dataclasses
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
+from pydantic import JsonValue
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from speccache import CaptureError, CaptureSettings, Head, Prompt, UsageError
+from speccache import (
+    CaptureError,
+    CaptureSettings,
+    Head,
+    Prompt,
+    Reporter,
+    SpeccacheError,
+    UsageError,
+)
 from speccache.plugin import Completion, Producer, Reject
 from speccache_forward import anatomy, decoding, loading
 from speccache_forward.forwards import Forwards
 from speccache_forward.head import describe_head
 from speccache_forward.head_files import read_head
+from speccache_forward.internals import is_out_of_memory
+from speccache_forward.out_of_memory import Retrier, require_room
 from speccache_forward.packing import enable_packing
 from speccache_forward.proofs import prove_causal_and_separate
 from speccache_forward.recipe import make_recipe
@@ -21,6 +33,8 @@ from speccache_forward.runner import Runner
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Policy, Sampler, Scorer
 
+# Members of the identity that the plans of release 0.1.0 lack.
+_NEWER_IDENTITY = ("kernel_packages", "mxfp4")
 _PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
 # Not cuDNN's, which torch prefers on some GPUs: it compiles anew for every length of a sample.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -48,6 +62,24 @@ class ForwardProducer(Producer):
         self.recipe = make_recipe(settings, target, self._scorer, self._sampler)
         self._runner: Runner | None = None
         self._forwards: Forwards | None = None
+        self._retrier: Retrier | None = None
+
+    def resume(self, pinned: Mapping[str, JsonValue]) -> None:
+        if "remote_code" in pinned and not self._target.runs_remote_code:
+            self._target = Target(self._settings, prefer_remote_code=True)
+            self.recipe = make_recipe(self._settings, self._target, self._scorer, self._sampler)
+        identity, warnings = dict(self.recipe.identity), list(self.recipe.warnings)
+        for name in _NEWER_IDENTITY:
+            if name not in pinned and (value := identity.pop(name, None)):
+                warnings.append(
+                    f"The cache does not record {name}, which is {value} in this run. If that has "
+                    "changed, the new shards differ from the old ones by rounding."
+                )
+        self.recipe = dataclasses.replace(self.recipe, identity=identity, warnings=warnings)
+
+    def check(self, reporter: Reporter) -> None:
+        # A sharded rank cannot retry: the others are in the middle of the forward's collectives.
+        self._retrier = None if self.collective else Retrier(reporter)
 
     @torch.no_grad()
     def load(self) -> None:
@@ -74,7 +106,15 @@ class ForwardProducer(Producer):
         target = self._target
         self._runner = runner = self._make_runner()
         self._require_same_weights()
-        probe = anatomy.probe(runner.model, runner.logits, target.probe_ids())
+        try:
+            probe = anatomy.probe(runner.model, runner.logits, target.probe_ids())
+        except (AttributeError, TypeError, ValueError) as error:
+            if isinstance(error, SpeccacheError):
+                raise
+            raise CaptureError(
+                f"{type(runner.model).__name__} cannot run on tokens alone ({error}). If it needs "
+                "an image or audio, save its language model by itself, and give that."
+            ) from error
         recorder = Recorder(runner, self.recipe.fields, probe.final_norm)
         packs = target.options.pack and enable_packing(runner.model, target)
         prove_causal_and_separate(runner, recorder, probe, packs=packs)
@@ -112,15 +152,31 @@ class ForwardProducer(Producer):
             return Producer.read_head(streamed)
 
     @torch.no_grad()
+    def check_memory(self, prompts: Iterable[Prompt]) -> None:
+        forwards = self._forwards
+        assert forwards is not None
+        whole = self._sampler is None or decoding.needs_whole_forward(forwards)
+
+        def length(prompt: Prompt) -> int:
+            return prompt.planned_length if whole else len(prompt)
+
+        if longest := max(filter(self._is_allowed, prompts), key=length, default=None):
+            device, search = self._target.device, not self.collective
+            with self._running():
+                require_room(forwards.values, longest, length(longest), device, search=search)
+
+    @torch.no_grad()
     def forward(self, batch: Sequence[Prompt]) -> Iterator[Values | Completion | Reject]:
-        assert self._forwards is not None
+        allowed = list(filter(self._is_allowed, batch))
+        retrier = self._retrier
+        results = retrier.results(self._compute, allowed) if retrier else self._compute(allowed)
         with self._running():
-            if self._sampler is None:
-                yield from self._forwards.values(batch)
-            else:
-                stop_ids = self.tokenizer.eos_ids if self.tokenizer else ()
-                for prompts in decoding.cut_batches(batch, decoding.batch_budget(self._target)):
-                    yield from decoding.complete(self._forwards, self._sampler, prompts, stop_ids)
+            for prompt in batch:
+                if self._is_allowed(prompt):
+                    yield next(results)
+                else:
+                    detail = f"{prompt.planned_length} tokens"
+                    yield Reject(id=prompt.id, reason="past reject_longer_than", detail=detail)
         # Such weights are mapped, or read again and again. The shard is not yet published.
         if self._target.device.type == "cpu" or self._settings.stream_layers:
             self._require_same_weights()
@@ -137,6 +193,19 @@ class ForwardProducer(Producer):
         if self._target.device.type == "cuda":
             gc.collect()  # The model and its hooks refer to each other.
             torch.cuda.empty_cache()
+
+    def _is_allowed(self, prompt: Prompt) -> bool:
+        limit = self._target.options.reject_longer_than
+        return limit is None or prompt.planned_length <= limit
+
+    def _compute(self, batch: Sequence[Prompt]) -> Iterator[Values | Completion | Reject]:
+        assert self._forwards is not None
+        if self._sampler is None:
+            yield from self._forwards.values(batch)
+        else:
+            stop_ids = self.tokenizer.eos_ids if self.tokenizer else ()
+            for prompts in decoding.cut_batches(batch, decoding.batch_budget(self._target)):
+                yield from decoding.complete(self._forwards, self._sampler, prompts, stop_ids)
 
     def _make_runner(self) -> Runner:
         target = self._target
@@ -159,7 +228,9 @@ class ForwardProducer(Producer):
         try:
             with sdpa_kernel(_ATTENTION_KERNELS):
                 yield
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             resumes, restarts = "--fsdp on more ranks or --stream-layers", "--max-length"
             if self._settings.stream_layers:
                 resumes = "a lower --engine-option block_tokens=N"
@@ -167,7 +238,8 @@ class ForwardProducer(Producer):
                 resumes, restarts = "--fsdp on more ranks", "--engine-option decode_tokens=N"
             raise CaptureError(
                 f"{self._target.device} ran out of memory. Run the command again with more free "
-                f"memory, or with {resumes}: it resumes. Or give a lower {restarts} and a new "
+                f"memory, with {resumes}, or with --engine-option reject_longer_than=N to leave "
+                f"out samples of over N tokens: it resumes. Or give a lower {restarts} and a new "
                 "--out."
             ) from None
 

@@ -12,12 +12,20 @@ from speccache import CaptureSettings, Field, PreflightError, Recipe, UsageError
 from speccache.plugin import TargetInfo, hidden_fields
 from speccache_forward.anatomy import find_experts
 from speccache_forward.checkpoint import Checkpoint, TensorInfo
+from speccache_forward.kernels import kernel_packages
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Sampler, Scorer
 
 _WEIGHTS_HEADER_BYTES = 200
 # More than a shard holds, as a rule: the producer cuts its own forwards, from the batch alone.
 _BATCH_TOKENS = 1 << 22
+# These change no value, or else the identity states what they led to.
+_OPTIONS_OUTSIDE_IDENTITY = {
+    "allow_unused_weights",
+    "block_tokens",
+    "prefer_remote_code",
+    "reject_longer_than",
+}
 
 
 def base_recipe(
@@ -54,15 +62,19 @@ def make_recipe(
     recipe = base_recipe(settings, target, scorer, store_head=target.options.store_head)
     identity: dict[str, Any] = {
         **recipe.identity,
-        # These two change no bit.
         "engine_options": target.options.model_dump(
-            exclude_defaults=True, exclude={"block_tokens", "allow_unused_weights"}
+            exclude_defaults=True, exclude=_OPTIONS_OUTSIDE_IDENTITY
         ),
         **(sampler.identity() if sampler else {}),
     }
-    if target.quantisation.get("quant_method") == "fp8":
-        identity["fp8"] = "widened" if target.widens_fp8 else "kernels"
+    if not target.runs_remote_code:
+        identity.pop("remote_code", None)
+    if (method := target.quantisation.get("quant_method")) in ("fp8", "mxfp4"):
+        identity[method] = "widened" if target.widens else "kernels"
     environment = {"transformers": transformers.__version__, "device": _device_name(target.device)}
+    if packages := {} if target.unrunnable else kernel_packages(target.skeleton):
+        identity["kernel_packages"] = [name for name, version in packages.items() if version]
+        environment |= {name: version for name, version in packages.items() if version}
     if settings.ep > 1:
         environment["expert_parallelism"] = str(settings.ep)
     warnings = (target.unrunnable,) if target.unrunnable else ()

@@ -5,7 +5,6 @@ import datetime
 import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,9 +14,11 @@ from transformers.distributed.configuration_utils import DistributedConfig
 
 from speccache import CaptureError, CaptureSettings, UsageError
 from speccache.plugin import Rank
+from speccache_forward import internals, weight_check
 from speccache_forward.anatomy import find_experts, find_layers
 from speccache_forward.loading import load_model
 from speccache_forward.runner import Runner
+from speccache_forward.sharded_loading import load_shards
 from speccache_forward.target import Target
 
 _DUMMY_TOKENS = 8
@@ -37,7 +38,7 @@ def check_layout(settings: CaptureSettings, target: Target) -> None:
             f"--ep {ep} must divide the model's {experts} routed experts. Give another, or leave "
             "it out."
         )
-    if ep > 1 and not target.skeleton.ep_plan:
+    if ep > 1 and not _rules_for_experts(target.skeleton.ep_plan):
         raise UsageError(
             f"transformers has no expert parallelism for {target.info.model_type}. Leave out --ep."
         )
@@ -53,21 +54,17 @@ def check_layout(settings: CaptureSettings, target: Target) -> None:
     if world_size % fsdp:
         raise UsageError(
             f"--fsdp {fsdp} needs {fsdp} ranks or a multiple, and this job has {world_size}. "
-            "Launch it with torchrun, or change --fsdp."
+            "Launch it with torchrun, srun or mpirun, or change --fsdp."
         )
     if not dist.is_initialized() and not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise UsageError("--fsdp needs MASTER_ADDR and MASTER_PORT. Launch the job with torchrun.")
+        raise UsageError(
+            "--fsdp needs MASTER_ADDR and MASTER_PORT. Launch the job with torchrun, or set them "
+            "on every rank to the address of rank 0's node and a free port."
+        )
     if settings.device not in (None, target.device.type):
         raise UsageError(
-            f"With --fsdp, transformers gives each rank its own GPU, not {target.device}. Leave "
+            f"With --fsdp, each rank needs a GPU of its own, not {target.device}. Leave "
             "out --device, and choose GPUs with CUDA_VISIBLE_DEVICES."
-        )
-    # It would cut a weight and its scales apart at different rows, and say nothing.
-    if target.widens_fp8:
-        raise UsageError(
-            f"FP8 weights must be widened on {target.device}, which transformers does wrongly "
-            "under --fsdp. Give the model's bf16 checkpoint, or --stream-layers in place of --fsdp "
-            "and --ep, or use GPUs of compute capability 8.9 or more."
         )
 
 
@@ -83,25 +80,31 @@ class ShardedRunner(Runner):
         timeout = datetime.timedelta(seconds=settings.stall_timeout)
         with contextlib.ExitStack() as cleanup, _naming_lost_ranks():
             if not dist.is_initialized():
+                rank = Rank.find()
                 dist.init_process_group(
-                    "nccl" if device.type == "cuda" else "gloo", timeout=timeout
+                    "nccl" if device.type == "cuda" else "gloo",
+                    rank=rank.number,
+                    world_size=rank.world_size,
+                    timeout=timeout,
                 )
                 cleanup.callback(self._destroy, None)
             # On the host: it waits for no kernel, and notices a dead peer at once.
-            self._roll_call = dist.new_group(backend="gloo", timeout=timeout)
-            cleanup.callback(self._destroy, self._roll_call)
+            self._host_group = dist.new_group(backend="gloo", timeout=timeout)
+            cleanup.callback(self._destroy, self._host_group)
             layout = DistributedConfig(
                 fsdp_size=settings.fsdp,
                 fsdp_plan={every_layer: "free_full_weight"},
                 ep_size=settings.ep,
                 dp_replicate_size=dist.get_world_size() // settings.fsdp,
             )
-            # transformers shards for the device that torch was built for, even if there is none.
-            with mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device(device.type)):
+            with (
+                internals.sharding_on(device),
+                internals.keeping_expert_rules(_rules_for_experts),
+                internals.loading_through(load_shards),
+            ):
                 # It comes frozen: only so does FSDP2 take fp32 and bf16 parameters in one layer.
                 super().__init__(load_model(target, distributed_config=layout))
-            # The mesh's own groups have torch's short timeout, so the ranks meet here first.
-            self._anyone_works(working=True)
+            self._check_weights(target, "--fsdp and --ep" if settings.ep > 1 else "--fsdp")
             _gather_leaves(self.model)
             self._cleanup = cleanup.pop_all()
 
@@ -119,6 +122,17 @@ class ShardedRunner(Runner):
         super().close()
         self._cleanup.close()
 
+    def _check_weights(self, target: Target, flag: str) -> None:
+        """The ranks divide the reading of the reference, and all compare all of it."""
+        names, size = list(weight_check.weights_to_check(self.model)), dist.get_world_size()
+        reference = weight_check.Reference(target, names[dist.get_rank() :: size], flag)
+        parts: list[Any] = [None] * size
+        # The mesh's own groups have torch's short timeout, so the ranks meet in ours first.
+        dist.all_gather_object(parts, reference.hashes, group=self._host_group)
+        reference.hashes = {name: value for part in parts for name, value in part.items()}
+        reference.require_same_weights(self.model, names)
+        reference.require_same_buffers(self.model)
+
     def _destroy(self, group: Any) -> None:
         # After a failure NCCL would wait for ranks that are in a collective, and hide the error.
         if self._has_finished or self._device.type == "cpu":
@@ -131,8 +145,14 @@ class ShardedRunner(Runner):
 
     def _anyone_works(self, *, working: bool) -> bool:
         workers = torch.tensor([int(working)], device="cpu")
-        dist.all_reduce(workers, group=self._roll_call)
+        dist.all_reduce(workers, group=self._host_group)
         return bool(workers)
+
+
+def _rules_for_experts(plan: dict[str, str]) -> dict[str, str]:
+    """Gemma 4's plan also splits its dense MLPs, which takes ranks that all have the same batch."""
+    experts = tuple(f"{name}." for name, style in plan.items() if style == "ep_dispatch_experts")
+    return {name: style for name, style in plan.items() if f"{name}.".startswith(experts)}
 
 
 def _gather_leaves(model: Any) -> None:

@@ -5,7 +5,7 @@ whatever an architecture passes from layer to layer is kept, and the arithmetic 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
@@ -59,10 +59,20 @@ class StreamingRunner(Runner):
                 replies = [sample.switch() for sample in samples]
                 if depth > 1:
                     self._drop(number)
+        except (RuntimeError, MemoryError):
+            self._rewind()
+            raise
         finally:
             for sample in filter(None, samples):
                 sample.throw()
         return replies
+
+    def _rewind(self) -> None:
+        """Start over at the first layer, so that a block which ran out of memory can be retried."""
+        wait([self._next_layer])
+        for number in range(len(self._weights.layers)):
+            self._drop(number)
+        self._next_layer = self._loader.submit(self._load, 0)
 
     def _load(self, number: int) -> None:
         if self._copy_stream is None:

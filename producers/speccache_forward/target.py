@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import math
-import os
 import re
 from functools import cached_property
 from types import SimpleNamespace
@@ -13,18 +12,24 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 import transformers
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from speccache import CaptureSettings, PreflightError, UsageError
-from speccache.plugin import TargetInfo
+from speccache.plugin import Rank, TargetInfo
 from speccache_forward.anatomy import find_experts, find_layers
 from speccache_forward.checkpoint import open_checkpoint
+from speccache_forward.kernels import must_widen
 
 FloatName = Literal["bfloat16", "float16", "float32"]
 Options = TypeVar("Options", bound=BaseModel)
 
 _FLOAT_NAMES: dict[str, FloatName] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _PROBE_TOKENS = 8
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
 
 class EngineOptions(BaseModel):
@@ -34,6 +39,10 @@ class EngineOptions(BaseModel):
     store_head: bool = True
     pack: bool = True
     allow_unused_weights: bool = False
+    #: Run a checkpoint's own code even where transformers has a class for it.
+    prefer_remote_code: bool = False
+    #: Samples of more tokens are listed as rejected. Unlike --max-length, a resume may set it.
+    reject_longer_than: PositiveInt | None = None
     #: Rows times width of a batch's KV cache, under --generate.
     decode_tokens: PositiveInt = 65_536
     #: Tokens that pass through a layer while it is loaded, under --stream-layers.
@@ -43,13 +52,24 @@ class EngineOptions(BaseModel):
 class StoredTarget:
     """What holds whichever engine runs the model."""
 
-    def __init__(self, settings: CaptureSettings, **build_options: str) -> None:
+    def __init__(
+        self, settings: CaptureSettings, *, prefer_remote_code: bool = False, **build_options: str
+    ) -> None:
         self._build_options = build_options
         self.trust_remote_code = settings.trust_remote_code
         self.checkpoint = open_checkpoint(settings.model, settings.revision)
         #: Why transformers cannot run this model, if it cannot. A dry run still works.
         self.unrunnable: str | None = None
-        self.config = self._load_config()
+        raw = self.checkpoint.config
+        has_code = self.trust_remote_code and "auto_map" in raw
+        own_class = None if has_code and prefer_remote_code else _own_config_class(raw)
+        #: A checkpoint's code is written for one version of transformers, so it is the last resort.
+        self.runs_remote_code = has_code and own_class is None
+        #: Whether transformers has the architecture under another model type than config.json's.
+        self.config_is_rebuilt = (
+            own_class is not None and raw.get("model_type") not in transformers.CONFIG_MAPPING
+        )
+        self.config = self._load_config(own_class)
         configs = (self.config, self.config.get_text_config())
         stated = (getattr(config, "quantization_config", None) for config in configs)
         self.quantisation: dict[str, Any] = next(filter(None, stated), {})
@@ -71,7 +91,7 @@ class StoredTarget:
             with torch.device("meta"):
                 return self.model_class.from_config(
                     copy.deepcopy(self.config),
-                    trust_remote_code=self.trust_remote_code,
+                    trust_remote_code=self.runs_remote_code,
                     **self._build_options,
                 )
         except (ImportError, ValueError) as error:
@@ -104,12 +124,11 @@ class StoredTarget:
         experts = find_experts(self.skeleton).values()
         return max((cast(int, module.num_experts) for module in experts), default=0)
 
-    def _load_config(self) -> Any:
+    def _load_config(self, own_class: Any) -> Any:
         checkpoint, raw = self.checkpoint, self.checkpoint.config
         has_code = "AutoConfig" in (raw.get("auto_map") or ())
-        if raw.get("model_type") not in transformers.CONFIG_MAPPING and not (
-            has_code and self.trust_remote_code
-        ):
+        is_known = own_class is not None or raw.get("model_type") in transformers.CONFIG_MAPPING
+        if not is_known and not (has_code and self.trust_remote_code):
             remedy = (
                 "It comes with code of its own: read that, then give --trust-remote-code."
                 if has_code
@@ -122,10 +141,12 @@ class StoredTarget:
             )
             return _RawConfig(**raw)
         try:
+            if self.config_is_rebuilt:
+                return own_class.from_dict(raw | {"model_type": own_class.model_type})
             return transformers.AutoConfig.from_pretrained(
                 checkpoint.location,
                 revision=checkpoint.revision,
-                trust_remote_code=self.trust_remote_code,
+                trust_remote_code=self.runs_remote_code,
             )
         except Exception as error:  # A config's validators raise types of their own.
             raise UsageError(
@@ -138,7 +159,9 @@ class StoredTarget:
         text = self.config.get_text_config()
         try:
             return TargetInfo(
-                model_type=self.config.model_type,
+                model_type=self.checkpoint.config.get("model_type", self.config.model_type)
+                if self.config_is_rebuilt
+                else self.config.model_type,
                 num_layers=text.num_hidden_layers,
                 hidden_size=text.hidden_size,
                 vocab_size=text.vocab_size,
@@ -153,7 +176,8 @@ class StoredTarget:
     def _choose_class(self) -> Any:
         kind, code = type(self.config), self.checkpoint.config.get("auto_map") or ()
         if not self.config.is_encoder_decoder:
-            if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in code:
+            is_remote = self.runs_remote_code and "AutoModelForCausalLM" in code
+            if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_remote:
                 return transformers.AutoModelForCausalLM
             if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                 return transformers.AutoModelForImageTextToText
@@ -177,7 +201,7 @@ class StoredTarget:
 class Target(StoredTarget):
     """A target that transformers is to run here."""
 
-    def __init__(self, settings: CaptureSettings) -> None:
+    def __init__(self, settings: CaptureSettings, *, prefer_remote_code: bool = False) -> None:
         if settings.url:
             raise UsageError(
                 "--url names a server, and this engine runs the model itself. Add --engine "
@@ -186,14 +210,12 @@ class Target(StoredTarget):
         self.options = options = parse_options(EngineOptions, settings)
         self.device = choose_device(settings)
         super().__init__(
-            settings, **options.model_dump(include={"attn_implementation"}, exclude_none=True)
+            settings,
+            prefer_remote_code=prefer_remote_code or options.prefer_remote_code,
+            **options.model_dump(include={"attn_implementation"}, exclude_none=True),
         )
-        #: Whether FP8 weights are widened to the forward's dtype, and not given to FP8 kernels.
-        self.widens_fp8 = self.quantisation.get("quant_method") == "fp8" and (
-            settings.stream_layers
-            or self.device.type == "cpu"
-            or torch.cuda.get_device_capability(self.device) < (8, 9)
-        )
+        #: Whether quantised weights are widened to the forward's dtype, and not given to kernels.
+        self.widens = must_widen(self.quantisation.get("quant_method"), settings, self.device)
         if self.unrunnable is None:
             self._check_quantisation(settings)
             find_layers(self.skeleton)
@@ -206,10 +228,10 @@ class Target(StoredTarget):
         method = self.quantisation.get("quant_method")
         if any(name.startswith(f"{method}") for name in AUTO_QUANTIZER_MAPPING):
             # A quantiser finishes its weights once, after the load, when no layer is there yet.
-            if settings.stream_layers and not self.widens_fp8:
+            if settings.stream_layers and not self.widens:
                 raise UsageError(
-                    f"--stream-layers cannot load {method} weights. Give the model's bf16 or FP8 "
-                    "checkpoint."
+                    f"--stream-layers cannot load {method} weights. Give the model's bf16, FP8 "
+                    "or MXFP4 checkpoint."
                 )
             return
         for name, tensor in self.checkpoint.some_layer_tensors().items():
@@ -227,6 +249,25 @@ class _RawConfig(SimpleNamespace):
     def get_text_config(self) -> "_RawConfig":
         inner = getattr(self, "text_config", None)
         return _RawConfig(**inner) if isinstance(inner, dict) else self
+
+
+def _own_config_class(raw: dict[str, Any]) -> Any:
+    """Return the config class with which transformers runs this checkpoint itself, if any."""
+    stated = str(raw.get("model_type"))
+    model_type = _SAME_ARCHITECTURE.get(stated, stated)
+    types = [model_type]
+    if remote := (raw.get("auto_map") or {}).get("AutoModelForCausalLM"):
+        # Code that defines a class of a new name is no copy of transformers' own.
+        name = remote.rpartition(".")[2].replace("_", "")
+        known = (
+            *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(),
+            *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items(),
+        )
+        named = [kind for kind, own in known if own.replace("_", "") == name]
+        types = [model_type, *reversed(named)] if named else []
+    return next(
+        (transformers.CONFIG_MAPPING[t] for t in types if t in transformers.CONFIG_MAPPING), None
+    )
 
 
 def parse_options(kind: type[Options], settings: CaptureSettings) -> Options:
@@ -266,7 +307,8 @@ def choose_device(settings: CaptureSettings) -> torch.device:
             f"--device {name}: torch {torch.__version__} sees no GPU. "
             "Install a CUDA build of torch, or give --device cpu."
         )
-    index = int(match[1] or os.environ.get("LOCAL_RANK") or 0)
+    # A launcher may show each rank its own GPU alone, as srun's --gpus-per-task does.
+    index = int(match[1] or (Rank.find().local_rank if count > 1 else 0))
     if index >= count:
         raise UsageError(
             f"This rank would use cuda:{index}, and torch sees {count} GPUs. "

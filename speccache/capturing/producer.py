@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from pydantic import JsonValue
+
 from speccache.format.description import Reject
 from speccache.format.target import TokenizerInfo
 from speccache.reporting import Reporter
@@ -26,6 +28,12 @@ class Producer(ABC):
     #: Whether to call `stream`, once, in place of `forward` for each batch.
     looks_ahead: bool = False
 
+    def resume(self, pinned: Mapping[str, JsonValue]) -> None:  # noqa: B027
+        """Gets the identity of the cache being resumed, and may change `recipe` to follow it.
+
+        That is for choices which the producer makes by itself. Called first, if there is a plan.
+        """
+
     def check(self, reporter: Reporter) -> None:  # noqa: B027
         """Raise PreflightError if something outside, such as a server, is unfit.
 
@@ -34,6 +42,9 @@ class Producer(ABC):
 
     def load(self) -> None:  # noqa: B027
         """Load the weights, or connect. Called once, and only on a rank that has work."""
+
+    def check_memory(self, prompts: Iterable[Prompt]) -> None:  # noqa: B027
+        """Gets all of this rank's prompts after `load`, so as to try the longest before any."""
 
     @abstractmethod
     def forward(self, batch: Sequence[Prompt]) -> Iterable[Mapping[str, Any] | Completion | Reject]:

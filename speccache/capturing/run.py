@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from pydantic import JsonValue
 
 from speccache.capturing.config_file import over_config
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
 from speccache.entry_points import PRODUCERS, PROMPT_SOURCES, load_plugin
-from speccache.errors import CaptureError, PreflightError, UsageError
+from speccache.errors import CaptureError, PreflightError, SpeccacheError, UsageError
 from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS
+from speccache.reading import folder
 from speccache.reporting import Reporter
 from speccache.storage import open_store
 from speccache.writing.preflight import Preflight
@@ -43,6 +46,8 @@ class Capture:
         )
         with _sharing_hashes(settings):
             self._producer: Producer = make_producer(settings)
+            if pinned := self._pinned_identity(settings):
+                self._producer.resume(pinned)
         recipe = self._producer.recipe
         for warning in recipe.warnings:
             self._reporter.warn(warning)
@@ -70,6 +75,12 @@ class Capture:
         writer = self._writer(on_preflight=on_preflight)
         self._fill(writer)
         return writer.manifest
+
+    def _pinned_identity(self, settings: CaptureSettings) -> Mapping[str, JsonValue]:
+        # The Writer looks again, and explains whatever is wrong with the folder.
+        with contextlib.suppress(SpeccacheError, OSError):
+            return folder.read_plan(open_store(settings.out)).identity
+        return {}
 
     def _fill(self, writer: Writer) -> None:
         with _sharing_hashes(self.settings), writer:
@@ -114,6 +125,7 @@ def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:
             producer.load()
             if writer.needs_head:
                 writer.write_head(producer.head())
+            producer.check_memory(writer.pending_prompts())
         if producer.looks_ahead:
             _write_stream(producer, writer)
         else:

@@ -107,6 +107,9 @@ class Recapture(Capture):
         super().__init__(settings, reporter=reporter, make_source=make_source)
         stand_in.others = {*self._recipe.identity, "seed", "fields", "dtype", "layers", TOKENS}
 
+    def _pinned_identity(self, settings: CaptureSettings) -> Mapping[str, JsonValue]:
+        return self._order.plan.identity
+
     def fill_order(self) -> None:
         order = self._order
         if order.shards != []:

@@ -86,12 +86,13 @@ class Writer:
         _make_job: Callable[..., Job] = Job,
     ) -> None:
         if (
-            (shard_tokens is not None and shard_tokens < 1)
+            (shard_tokens is not None and not 1 <= shard_tokens < 2**53)
             or not 0 <= max_reject_rate <= 1
             or stall_timeout <= 0
         ):
             raise UsageError(
-                "shard_tokens and stall_timeout must be positive, and max_reject_rate from 0 to 1."
+                "shard_tokens must be from 1 to 2**53 - 1, stall_timeout positive, and "
+                "max_reject_rate from 0 to 1."
             )
         self._store = open_store(path)
         rank = Rank.find()
@@ -167,6 +168,13 @@ class Writer:
             raise UsageError("The recipe promises no head. Set its head_bytes.")
         with self._explaining(), self.busy():
             finish.publish_head(self._store, head, self.plan.fields)
+
+    def pending_prompts(self) -> Iterator[Prompt]:
+        """Yield the prompts that `batches` has yet to give, for a look ahead of the work."""
+        for number in list(self._own_shards):
+            with self._explaining():
+                entries = self._job.read_entries(self.plan, number)
+            yield from (entry for entry in entries or () if isinstance(entry, Prompt))
 
     def batches(self, *, ahead: bool = False) -> Iterator[list[Prompt]]:
         """Yield this rank's unpublished prompts, grouped by the plan alone.

@@ -12,7 +12,6 @@ from speccache_forward import StoredTarget, load_target, read_head
 from tests.support.caches import files_of
 from tests.support.commands import run, run_json
 from tests.support.models import load_model, save_model
-from tests.support.ranks import capture_on_ranks
 
 REMOTE_CODE = """
 from pathlib import Path
@@ -102,13 +101,6 @@ def test_block_scaled_fp8_is_widened_on_a_cpu(tmp_path, folder, flags, mode, blo
     expected = run_json(*flags, "--model", widened, "--out", tmp_path / "expected")["digest"]
     report = run_json(*flags, *mode)
     assert (report["digest"], report["identity"]["fp8"]) == (expected, "widened")
-
-
-def test_fp8_is_never_widened_in_shares(tmp_path, folder, data):
-    quantise(folder, 16)
-    job = {"model": folder, "data": data, "out": tmp_path / "cache", "device": "cpu"}
-    for outcome in capture_on_ranks(2, fsdp=2, **job):
-        assert "does wrongly under --fsdp" in outcome
 
 
 def test_no_kernel_from_the_hub_stands_in_for_the_models_own_code(folder):

@@ -1,6 +1,7 @@
 """Real gloo ranks that start at once: forks of one process that has done the slow imports."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ import traceback
 from pathlib import Path
 
 _SLOW_IMPORTS = [
+    "pandas",  # pyarrow imports it on first use.
     "speccache.dataset",
     "speccache_forward.producer",
     "speccache_forward.sharding",
@@ -58,6 +60,7 @@ def _rank(rank, world_size, scratch, ready, kill, setup, timeout, settings):
 
     import speccache
 
+    gc.freeze()  # A collection would copy every page of the parent's imports.
     ready.wait()
     meeting = {
         "init_method": f"file://{scratch}/meet",
