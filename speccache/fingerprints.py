@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
@@ -15,6 +14,7 @@ from typing import Protocol
 import filelock
 
 from speccache.home import cache_home
+from speccache.threads import ThreadPool
 
 # A file system's clock ticks coarsely: a file this fresh could change again and keep its times.
 _SETTLED_NS = 2_000_000_000
@@ -51,7 +51,7 @@ def files_sha256(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
     start = int(peers.start * len(files)) if peers else 0
     order = list(dict.fromkeys(files[start:] + files[:start]))
     stopped = threading.Event()
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPool(_THREADS) as pool:
         try:
             # First all that no other rank has begun, and only then wait for the rest.
             first = zip(order, pool.map(lambda file: _try_hash(file, peers), order), strict=True)

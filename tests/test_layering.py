@@ -15,7 +15,7 @@ from tests.support.caches import REPOSITORY
 #: Lowest first. A part imports only parts of earlier lines.
 LAYERS = """
     errors grouping lazy reporting
-    entry_points extras format home text
+    entry_points extras format home text threads
     codecs fingerprints storage
     reading
     writing

@@ -21,9 +21,9 @@ from speccache.format.hashing import Digest
 from speccache.reading import folder
 from speccache.reading.description import ShardDescription, read_description, read_record
 from speccache.reading.index import Index, index_rows
-from speccache.reading.threads import ThreadPool
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
+from speccache.threads import ThreadPool
 
 _MAX_THREADS = 8
 

@@ -14,7 +14,7 @@ from speccache.format.codec import EARLIER_CODECS, Codec
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer, columns_of
 from speccache.reading.identity import joint_identity
-from speccache.reading.threads import require_spare_memory
+from speccache.threads import require_spare_memory
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from speccache.errors import DamagedFileError
 from speccache.foreign.interface import ForeignCache
+from speccache.threads import ThreadPool
 
 _SCAN_THREADS = 8
 _SCAN_BLOCK = 256
@@ -56,7 +56,7 @@ def _scan(cache: ForeignCache, read_mask: ReadMask, counts: NDArray[np.int64]) -
             mask = read_mask(index)
             counts[:, index] = len(mask), np.count_nonzero(mask)
 
-    with ThreadPoolExecutor(1 if cache.prefers_order else _SCAN_THREADS) as pool:
+    with ThreadPool(1 if cache.prefers_order else _SCAN_THREADS) as pool:
         for start in range(0, len(unknown), _SCAN_BLOCK):
             block = unknown[start : start + _SCAN_BLOCK].tolist()
             list(pool.map(count, block))

@@ -24,9 +24,9 @@ from speccache.reading.description import (
 )
 from speccache.reading.folder import reading
 from speccache.reading.index import Index, index_rows, parse_index
-from speccache.reading.threads import ThreadPool
 from speccache.reporting import Reporter
 from speccache.storage import Store
+from speccache.threads import ThreadPool
 
 _THREADS = 8
 _MAX_UNLISTED_INDEX_BYTES = 64 << 30

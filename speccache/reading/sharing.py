@@ -13,7 +13,7 @@ from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
-from speccache.reading.threads import renew_property_locks, starting_threads
+from speccache.threads import renew_property_locks, starting_threads
 
 Result = TypeVar("Result")
 #: Runs jobs in any order. Once none is running, it raises the fault of the first that failed.

@@ -4,6 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from speccache.threads import starting_threads
+
 
 class BackgroundQueue:
     """Runs tasks in order. The first failure ends them all, and is raised in the caller."""
@@ -16,7 +18,8 @@ class BackgroundQueue:
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name="speccache-writer", daemon=True)
-        self._thread.start()
+        with starting_threads():
+            self._thread.start()
 
     def submit(self, task: Callable[[], None], size: int = 0) -> None:
         """Queue a task that holds `size` bytes. One that is too large waits to go alone."""

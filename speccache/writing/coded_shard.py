@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ from speccache.format.documents import Plan
 from speccache.format.hashing import block_checksum
 from speccache.format.values import find_fault
 from speccache.storage import Store
+from speccache.threads import ThreadPool
 from speccache.writing.prompts import Prompt
 from speccache.writing.shard_writer import ShardWriter, Values
 
@@ -56,7 +57,7 @@ class CodedShardWriter(ShardWriter):
         super().__init__(store, plan, number)
         self._encoder = ChunkEncoder(plan.codec, self._columns)
         self._threads = min(_MAX_THREADS, os.cpu_count() or 1)
-        self._pool = ThreadPoolExecutor(self._threads, "speccache-encoder")
+        self._pool = ThreadPool(self._threads, "speccache-encoder")
         # Reopening flushes the stream, and a `tell` in the midst of that would be wrong.
         self._stream_lock = threading.Lock()
         self._cuts: deque[tuple[int, ...]] = deque()

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +35,7 @@ from speccache.reading.attachments import head_fits
 from speccache.reading.description import ShardDescription, read_description
 from speccache.reading.index import index_rows
 from speccache.storage import StagedFile, Store
+from speccache.threads import ThreadPool
 from speccache.writing.reject_limit import RejectLimit
 from speccache.writing.shard_sink import stop_if_hopeless
 
@@ -88,7 +88,7 @@ def _descriptions(
         estimate = _RECORD_MEMORY * (shard.samples + shard.rejects) + _BLOCK_MEMORY * blocks
         return max(estimate, _DESCRIPTION_MEMORY // _READS_AT_ONCE)
 
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+    with ThreadPool(_READS_AT_ONCE) as pool:
         for group in within_budget(numbers, memory, _DESCRIPTION_MEMORY):
             # Not in a thread if alone: malloc would keep a large description's memory for each.
             yield from zip(group, (pool.map if group[1:] else map)(read, group), strict=True)

@@ -19,6 +19,7 @@ from speccache.errors import CaptureError, DamagedFileError
 from speccache.format import paths
 from speccache.format.identity import differences
 from speccache.storage import Store
+from speccache.threads import starting_threads
 from speccache.writing.ranks import Rank
 
 #: What rank 0 tells the other ranks while a job runs.
@@ -97,7 +98,8 @@ class RunLog:
             if self._has_status:
                 # So that those of killed jobs do not pile up. A live one is soon written again.
                 self._remove_statuses(self._earlier_statuses)
-            self._thread.start()
+            with starting_threads():
+                self._thread.start()
 
     def note(self, **facts: Any) -> None:
         """Add to the record, and save it at once if it has been started."""

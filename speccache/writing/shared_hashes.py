@@ -12,6 +12,7 @@ from speccache import fingerprints
 from speccache.errors import DamagedFileError, SpeccacheError
 from speccache.format import paths
 from speccache.storage import Store, open_store
+from speccache.threads import starting_threads
 from speccache.writing.preflight import find_plan
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import HASH_FOLDER
@@ -98,7 +99,8 @@ class _FolderHashes:
 
         finished = threading.Event()
         thread = threading.Thread(target=renew, name="speccache-hash-claim", daemon=True)
-        thread.start()
+        with starting_threads():
+            thread.start()
         try:
             yield
         finally:
