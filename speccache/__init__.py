@@ -28,9 +28,9 @@ from speccache.errors import (
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.lazy import lazy_names
-from speccache.mending.merge import merge
-from speccache.mending.repair import repair
-from speccache.mending.salvage import salvage
+from speccache.repairing.merge import merge
+from speccache.repairing.repair import repair
+from speccache.repairing.salvage import salvage
 from speccache.reporting import Reporter
 from speccache.writing.prompts import Prompt
 from speccache.writing.recipe import Recipe

@@ -21,8 +21,8 @@ from speccache.format.hashing import field_meaning
 from speccache.reading.head import Head
 from speccache.reading.reader import Reader, no_rows
 from speccache.reading.selection import Output, select
-from speccache.reading.sharing import Share
 from speccache.reading.tensors import to_tensor
+from speccache.reading.work_stealing import Share
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):

@@ -38,9 +38,9 @@ HANDED_OUT = {
     "speccache.foreign.declared": "Declared",
     "speccache.foreign.record": "ExportRecord",
     "speccache.format.documents": "PlanSummary Totals",
-    "speccache.mending.merge": "Merged",
-    "speccache.mending.repair": "Repair",
-    "speccache.mending.salvage": "Salvage",
+    "speccache.repairing.merge": "Merged",
+    "speccache.repairing.repair": "Repair",
+    "speccache.repairing.salvage": "Salvage",
     "speccache.writing.preflight": "Preflight",
 }
 

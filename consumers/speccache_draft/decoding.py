@@ -49,7 +49,7 @@ class Continuation:
         self.length = min(length, self.length)
 
 
-class Target:
+class DecodingTarget:
     """The target, with hooks that keep the states that a draft reads, as a cache defines them."""
 
     def __init__(self, model: Any, layers: Sequence[nn.Module], wanted: Sequence[Layer]) -> None:
@@ -128,7 +128,7 @@ class Decoded:
 
 @torch.inference_mode()
 def speculate(
-    target: Target,
+    target: DecodingTarget,
     draft: DraftModel,
     verifier: Verifier,
     prompt: Tensor,

@@ -10,10 +10,10 @@ from torch import Tensor
 from speccache import CaptureSettings, Reporter, UsageError
 from speccache.plugin import PromptSource
 from speccache_draft.algorithms import find_algorithm
-from speccache_draft.decoding import Target, Verifier, speculate
+from speccache_draft.decoding import DecodingTarget, Verifier, speculate
 from speccache_draft.dspark import DSpark
 from speccache_draft.external import External
-from speccache_draft.folder import RECORD, Plan, Record, read_record
+from speccache_draft.folder import RECORD, CachePlan, TrainingRecord, read_record
 from speccache_draft.model import DraftModel
 from speccache_draft.ranks import choose_device
 from speccache_draft.settings import EvaluateSettings
@@ -55,7 +55,7 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
     )
     _check_draft(settings, draft, len(layers), source)
     draft.place(device, embedding.dtype).eval()
-    target = Target(model, layers, draft.target_layers)
+    target = DecodingTarget(model, layers, draft.target_layers)
     draft_tokens = settings.draft_tokens or draft.draft_tokens
     top_k = 1 if is_greedy else settings.top_k
     policy = Policy(top_k, temperature=settings.temperature, top_p=settings.top_p)
@@ -112,10 +112,10 @@ def count_deviations(model: Any, prompt: Tensor, answer: Tensor) -> tuple[int, i
 
 
 def _target_settings(
-    settings: EvaluateSettings, record: Record | None, device: torch.device
+    settings: EvaluateSettings, record: TrainingRecord | None, device: torch.device
 ) -> CaptureSettings:
     """The target and its prompts are those of a `capture --generate` that writes nothing."""
-    plan = record.target_plan if record else Plan()
+    plan = record.target_plan if record else CachePlan()
     if not (model := settings.model or plan.origin.get("model")):
         if not Path(settings.draft).is_dir():
             raise UsageError(
@@ -147,7 +147,7 @@ def _target_settings(
     )
 
 
-def _warn_of_changes(record: Record, identity: dict[str, Any], reporter: Reporter) -> None:
+def _warn_of_changes(record: TrainingRecord, identity: dict[str, Any], reporter: Reporter) -> None:
     for name, (other, remedy) in _CHANGES.items():
         stated = [plan.identity[name] for plan in record.plans if name in plan.identity]
         if changed := sum(value != identity.get(name) for value in stated):

@@ -22,31 +22,31 @@ _FREE = {"cache", "out", "max_steps", "max_minutes", "save_every"}
 _FREE |= {"device", "dtype", "offload", "chunk_tokens", "batch_size", "accumulate"}
 
 
-class Plan(BaseModel):
+class CachePlan(BaseModel):
     """Where a part of the cache came from, and what identifies it."""
 
     origin: dict[str, str] = {}
     identity: dict[str, Any] = {}
 
 
-class Record(BaseModel):
+class TrainingRecord(BaseModel):
     step: int
     settings: TrainSettings
     digest: str
     #: A merged cache has several, which may differ in their data, template and even weights.
-    plans: tuple[Plan, ...]
+    plans: tuple[CachePlan, ...]
 
     @property
-    def target_plan(self) -> Plan:
+    def target_plan(self) -> CachePlan:
         """The first plan that names its target, which one from another tool's cache may not."""
-        return next((plan for plan in self.plans if "model" in plan.origin), Plan())
+        return next((plan for plan in self.plans if "model" in plan.origin), CachePlan())
 
 
-def read_record(folder: str) -> Record | None:
+def read_record(folder: str) -> TrainingRecord | None:
     if not (path := Path(folder, RECORD)).exists():
         return None
     try:
-        return Record.model_validate_json(read_text(path, what="draft's record"))
+        return TrainingRecord.model_validate_json(read_text(path, what="draft's record"))
     except ValidationError as error:
         raise UsageError(
             f"{path} is damaged: {error.errors()[0]['msg']}. Run its `speccache train` again, "
@@ -87,7 +87,7 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
     return state
 
 
-def _load(path: Path) -> tuple[dict[str, Any], Record]:
+def _load(path: Path) -> tuple[dict[str, Any], TrainingRecord]:
     # torch writes a checksum of each tensor, and reads without checking it.
     with zipfile.ZipFile(path) as archive:
         if member := archive.testzip():
@@ -95,7 +95,7 @@ def _load(path: Path) -> tuple[dict[str, Any], Record]:
     state = torch.load(path, "cpu", weights_only=True)
     if lacking := {"record", "step", "optimizer", "loader"} - state.keys():
         raise ValueError(f"it lacks {', '.join(sorted(lacking))}")
-    return state, Record.model_validate(state["record"])
+    return state, TrainingRecord.model_validate(state["record"])
 
 
 def unreadable(settings: TrainSettings, error: Exception) -> UsageError:
@@ -124,13 +124,15 @@ def save(
 ) -> None:
     """Replace each file whole, the checkpoint first: the others can be written again from it."""
     cache = Path(settings.cache).expanduser()
-    record = Record(
+    record = TrainingRecord(
         step=state["step"],
         settings=settings.model_copy(
             update={"cache": str(cache.resolve())} if cache.exists() else {}
         ),
         digest=dataset.manifest.digest,
-        plans=tuple(Plan(origin=p.origin, identity=p.identity) for p in dataset.manifest.plans),
+        plans=tuple(
+            CachePlan(origin=p.origin, identity=p.identity) for p in dataset.manifest.plans
+        ),
     ).model_dump(mode="json")
     staging = Path(settings.out, _STAGING)
     shutil.rmtree(staging, ignore_errors=True)

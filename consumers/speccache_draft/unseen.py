@@ -8,11 +8,15 @@ import numpy as np
 
 from speccache import Dataset, Prompt, Reporter, SpeccacheError, UsageError
 from speccache.plugin import PromptSource, Reject
-from speccache_draft.folder import Record
+from speccache_draft.folder import TrainingRecord
 
 
 def unseen_prompts(
-    source: PromptSource, data_hash: object, record: Record | None, limit: int, reporter: Reporter
+    source: PromptSource,
+    data_hash: object,
+    record: TrainingRecord | None,
+    limit: int,
+    reporter: Reporter,
 ) -> list[Prompt]:
     was_seen = _was_trained_on(record, data_hash, reporter)
     prompts, rejects, seen = list[Prompt](), list[Reject](), 0
@@ -38,7 +42,7 @@ def unseen_prompts(
 
 
 def _was_trained_on(
-    record: Record | None, data_hash: object, reporter: Reporter
+    record: TrainingRecord | None, data_hash: object, reporter: Reporter
 ) -> Callable[[Prompt], bool]:
     """A prompt was, if the cache has a sample of its id: from the same data, or with its tokens."""
     if record is None:

@@ -39,11 +39,11 @@ def make_producer(settings: CaptureSettings) -> Producer:
 def load_target(settings: CaptureSettings) -> tuple[Any, list["nn.Module"]]:
     """Return the whole model of `settings.model` on one device, and its decoder layers."""
     require_extra("capture", "Running the target")
-    from speccache_forward import anatomy, loading
+    from speccache_forward import introspection, loading
     from speccache_forward.target import Target
 
     model = loading.load_whole_model(Target(settings))
-    return model, anatomy.find_layers(model)
+    return model, introspection.find_layers(model)
 
 
 __all__ = [

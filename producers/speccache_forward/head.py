@@ -16,7 +16,7 @@ from torch import nn
 
 from speccache import CaptureError, Head
 from speccache.plugin import HeadInfo, Norm
-from speccache_forward.anatomy import Probe, find_decoder, watching
+from speccache_forward.introspection import Probe, find_decoder, watching
 from speccache_forward.runner import Runner
 
 # In units of the dtype's epsilon. A right description is off by rounding at most, and mostly exact.

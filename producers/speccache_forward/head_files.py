@@ -10,7 +10,7 @@ import torch
 
 from speccache import Head, UsageError
 from speccache.plugin import HeadInfo
-from speccache_forward import anatomy, internals
+from speccache_forward import internals, introspection
 from speccache_forward.head import describe_head
 from speccache_forward.recipe import is_tied, is_vocabulary_matrix
 from speccache_forward.runner import Runner
@@ -42,10 +42,10 @@ def read_head(target: StoredTarget) -> Head:
     runner = Runner(model)
     # Nothing says whether a family's layers give their state alone or as the first of several.
     for results in (2, 0, 3):
-        for layer in anatomy.find_layers(model):
+        for layer in introspection.find_layers(model):
             layer.forward = partial(_skip_layer, results)
         with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError, IndexError):
-            probe = anatomy.probe(model, runner.logits, target.probe_ids())
+            probe = introspection.probe(model, runner.logits, target.probe_ids())
             break
     else:
         return _from_raw_config(target)
@@ -53,7 +53,7 @@ def read_head(target: StoredTarget) -> Head:
 
 
 def _skip_layer(results: int, *args: Any, **kwargs: Any) -> Any:
-    state = anatomy.first_input(args, kwargs)
+    state = introspection.first_input(args, kwargs)
     return (state, *[None] * (results - 1)) if results else state
 
 
@@ -70,8 +70,8 @@ def _load_outer_weights(model: Any, target: StoredTarget) -> None:
     for part in (model.get_input_embeddings(), model.get_output_embeddings()):
         if any(weight.is_meta for weight in part.parameters()):
             raise _misfit(target, "embedding or LM head")
-    decoder = anatomy.find_decoder(model)
-    inner = {module for layer in anatomy.find_layers(model) for module in layer.modules()}
+    decoder = introspection.find_decoder(model)
+    inner = {module for layer in introspection.find_layers(model) for module in layer.modules()}
     for name, module in decoder.named_modules():
         if module not in inner:
             if any(weight.is_meta for weight in module.parameters(recurse=False)):

@@ -15,9 +15,9 @@ from torch import nn
 
 from speccache import CaptureError
 from speccache_forward import internals, weight_check
-from speccache_forward.anatomy import find_layers
 from speccache_forward.fp8 import widening_whole_blocks
 from speccache_forward.internals import LazyTensors, WeightLoader
+from speccache_forward.introspection import find_layers
 from speccache_forward.loading import load_model, without_progress_bars
 from speccache_forward.target import Target
 

@@ -11,9 +11,9 @@ import transformers
 from transformers.quantizers.auto import AutoQuantizationConfig
 
 from speccache import CaptureError, SpeccacheError
-from speccache_forward.anatomy import find_layers
 from speccache_forward.fp8 import widening_whole_blocks
 from speccache_forward.internals import is_out_of_memory
+from speccache_forward.introspection import find_layers
 from speccache_forward.target import Target
 
 

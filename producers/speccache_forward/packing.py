@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from speccache_forward.internals import attention_kernel, set_attention_kernel
-from speccache_forward.prefixes import Rows
+from speccache_forward.prefixes import SharedRows
 from speccache_forward.target import Target
 
 # Families in which tokens meet only in plain causal attention. Others (convolutions, state
@@ -24,7 +24,7 @@ _PLAIN_ATTENTION = {
 _IMPLEMENTATION = "speccache_sdpa"
 
 #: Where each sample starts, and the rows that they share.
-_pack: ContextVar[tuple[Sequence[int], Rows | None] | None] = ContextVar("pack", default=None)
+_pack: ContextVar[tuple[Sequence[int], SharedRows | None] | None] = ContextVar("pack", default=None)
 
 
 def enable_packing(model: Any, target: Target) -> bool:
@@ -49,7 +49,9 @@ def shares_prefixes(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def packed(samples: Sequence[torch.Tensor], rows: Rows | None) -> Iterator[dict[str, torch.Tensor]]:
+def packed(
+    samples: Sequence[torch.Tensor], rows: SharedRows | None
+) -> Iterator[dict[str, torch.Tensor]]:
     """Yield the model's inputs for one forward of these samples' ids."""
     if len(samples) == 1:
         yield {"input_ids": samples[0][None]}

@@ -16,14 +16,14 @@ _Tree = dict[tuple[int, int], int]
 
 
 @dataclass(frozen=True)
-class Rows:
+class SharedRows:
     """With the samples end to end, each token's row, and for each row the first token in it."""
 
     of_token: torch.Tensor
     first_token: torch.Tensor
 
 
-def shared_rows(samples: Sequence[torch.Tensor]) -> Rows | None:
+def shared_rows(samples: Sequence[torch.Tensor]) -> SharedRows | None:
     """Return None if no two samples start alike."""
     tree: _Tree = {}
     of_token: list[int] = []
@@ -34,7 +34,7 @@ def shared_rows(samples: Sequence[torch.Tensor]) -> Rows | None:
         first_token += range(len(of_token) - (len(tree) - known), len(of_token))
     if len(first_token) == len(of_token):
         return None
-    return Rows(samples[0].new_tensor(of_token), samples[0].new_tensor(first_token))
+    return SharedRows(samples[0].new_tensor(of_token), samples[0].new_tensor(first_token))
 
 
 def cut_sharing_packs(samples: Iterable[Prompt], budget: int) -> Iterator[list[Prompt]]:

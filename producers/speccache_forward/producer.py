@@ -19,17 +19,17 @@ from speccache import (
     UsageError,
 )
 from speccache.plugin import Completion, Producer, Reject
-from speccache_forward import anatomy, decoding, loading
+from speccache_forward import decoding, introspection, loading
 from speccache_forward.forwards import Forwards
 from speccache_forward.head import describe_head
 from speccache_forward.head_files import read_head
 from speccache_forward.internals import is_out_of_memory
 from speccache_forward.out_of_memory import Retrier, require_room
 from speccache_forward.packing import enable_packing
-from speccache_forward.proofs import prove_causal_and_separate
 from speccache_forward.recipe import make_recipe
 from speccache_forward.recording import Recorder, Values
 from speccache_forward.runner import Runner
+from speccache_forward.self_checks import check_causal_and_separate
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Policy, Sampler, Scorer
 
@@ -107,7 +107,7 @@ class ForwardProducer(Producer):
         self._runner = runner = self._make_runner()
         self._require_same_weights()
         try:
-            probe = anatomy.probe(runner.model, runner.logits, target.probe_ids())
+            probe = introspection.probe(runner.model, runner.logits, target.probe_ids())
         except (AttributeError, TypeError, ValueError) as error:
             if isinstance(error, SpeccacheError):
                 raise
@@ -117,7 +117,7 @@ class ForwardProducer(Producer):
             ) from error
         recorder = Recorder(runner, self.recipe.fields, probe.final_norm)
         packs = target.options.pack and enable_packing(runner.model, target)
-        prove_causal_and_separate(runner, recorder, probe, packs=packs)
+        check_causal_and_separate(runner, recorder, probe, packs=packs)
         needs_head = target.options.store_head or self._scorer or self._sampler
         head = describe_head(runner, probe) if needs_head else None
         names = [field.name for field in self.recipe.fields]

@@ -10,8 +10,8 @@ from pydantic import JsonValue
 
 from speccache import CaptureSettings, Field, PreflightError, Recipe, UsageError
 from speccache.plugin import TargetInfo, hidden_fields
-from speccache_forward.anatomy import find_experts
 from speccache_forward.checkpoint import Checkpoint, TensorInfo
+from speccache_forward.introspection import find_experts
 from speccache_forward.kernels import kernel_packages
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Sampler, Scorer

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from speccache import CaptureError, Field
-from speccache_forward.anatomy import find_experts, find_layers, first_input, first_output
+from speccache_forward.introspection import find_experts, find_layers, first_input, first_output
 from speccache_forward.packing import packed, shares_prefixes
 from speccache_forward.prefixes import shared_rows
 from speccache_forward.runner import Runner

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import Cache
 
-from speccache_forward.anatomy import find_decoder, first_output
+from speccache_forward.introspection import find_decoder, first_output
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ from transformers.distributed.configuration_utils import DistributedConfig
 from speccache import CaptureError, CaptureSettings, UsageError
 from speccache.plugin import Rank
 from speccache_forward import internals, weight_check
-from speccache_forward.anatomy import find_experts, find_layers
+from speccache_forward.introspection import find_experts, find_layers
 from speccache_forward.loading import load_model
 from speccache_forward.runner import Runner
 from speccache_forward.sharded_loading import load_shards

@@ -20,8 +20,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from speccache import CaptureSettings, PreflightError, UsageError
 from speccache.plugin import Rank, TargetInfo
-from speccache_forward.anatomy import find_experts, find_layers
 from speccache_forward.checkpoint import open_checkpoint
+from speccache_forward.introspection import find_experts, find_layers
 from speccache_forward.kernels import must_widen
 
 FloatName = Literal["bfloat16", "float16", "float32"]

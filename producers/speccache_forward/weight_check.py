@@ -17,8 +17,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from speccache import CaptureError
 from speccache.plugin import within_budget
 from speccache_forward import internals
-from speccache_forward.anatomy import find_decoder, find_layers
 from speccache_forward.internals import LazyTensors, WeightLoader
+from speccache_forward.introspection import find_decoder, find_layers
 from speccache_forward.loading import load_model, without_progress_bars
 from speccache_forward.target import Target
 

@@ -15,8 +15,8 @@ from speccache.errors import (
     UnusableCacheError,
 )
 from speccache.foreign.declared import Declared
-from speccache.foreign.reader import HOW_TO_MEND, ForeignReader, explaining_lack_of_memory
-from speccache.foreign.values import find_faults, stored_columns
+from speccache.foreign.reader import HOW_TO_REPAIR, ForeignReader, explaining_lack_of_memory
+from speccache.foreign.values import find_invalid_values, stored_columns
 from speccache.format.fields import columns_of
 from speccache.format.hashing import Digest, column_hashes, sample_hash
 from speccache.reporting import Reporter
@@ -35,7 +35,7 @@ class ForeignValidation(Validation):
                 "Check --from, --source-layers and --teacher. If they are right, the tool wrote "
                 "wrong values: capture again."
             )
-        return HOW_TO_MEND if self.complete else "Let the tool that writes it finish."
+        return HOW_TO_REPAIR if self.complete else "Let the tool that writes it finish."
 
 
 def validate_foreign(
@@ -85,7 +85,7 @@ def _check_sample(reader: ForeignReader, index: int, digest: Digest) -> Iterator
         return
     columns = columns_of(reader.fields)
     values = stored_columns(sample, {field.name: field for field in reader.fields})
-    causes = list(find_faults(values, columns, cache.target, cache.tokenizer))
+    causes = list(find_invalid_values(values, columns, cache.target, cache.tokenizer))
     if not sample["loss_mask"].any():
         causes.append("its loss mask is empty: no token is supervised")
     for cause in causes:

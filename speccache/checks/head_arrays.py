@@ -17,7 +17,7 @@ from speccache.storage import LocalFile
 
 Array = NDArray[Any]
 
-_CARRIERS = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+_STORAGE_DTYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 _MAX_HEADER_BYTES = 1 << 20
 _WEIGHTS_AT_ONCE = 1 << 20
 
@@ -46,7 +46,7 @@ class HeadArrays:
             data = np.asarray(np.memmap(file.location, np.uint8, "r", start))
             tensors = {
                 name: data[slice(*entry["data_offsets"])]
-                .view(_CARRIERS[entry["dtype"]])
+                .view(_STORAGE_DTYPES[entry["dtype"]])
                 .reshape(entry["shape"])
                 for name, entry in header.items()
                 if name != "__metadata__"

@@ -43,7 +43,7 @@ class Validation:
             taught = any((j.check, j.verdict) == ("teacher", "failed") for j in self.judgements)
             return "Check that --teacher is the right model. " * taught + _RECAPTURE
         if self.complete:
-            return folder.HOW_TO_MEND
+            return folder.HOW_TO_REPAIR
         if len(self.problems) > 1:
             return "`speccache repair` keeps all that is sound, and says how to finish."
         return f"{folder.HOW_TO_FINISH} If the cache was complete once, run `speccache repair`."

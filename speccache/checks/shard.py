@@ -13,7 +13,7 @@ from speccache.errors import DamagedFileError, Problem
 from speccache.format import arrow, hashing
 from speccache.format.description import SampleRecord
 from speccache.format.fields import Column
-from speccache.format.values import find_fault
+from speccache.format.values import find_invalid_value
 from speccache.reading.arrow_file import MALFORMED, open_arrow, require_plain
 from speccache.reading.blocks import check_record, scan_columns
 from speccache.reading.cache import OpenSample
@@ -83,7 +83,7 @@ class ShardChecker:
                     yield problem(error.cause)
                 continue
             hashes[name] = hashing.column_hashes(column, values)
-            if fault := find_fault(column, values, self.vocab_size):
+            if fault := find_invalid_value(column, values, self.vocab_size):
                 yield problem(f"{fault.reason} in {fault.place}", in_values=True)
             if name == "loss_mask" and np.count_nonzero(values) != record.supervised:
                 yield problem("its count of supervised tokens is not its mask's")
@@ -107,7 +107,7 @@ class ShardChecker:
         for strictest, columns in self._float_fields:
             with contextlib.suppress(DamagedFileError):
                 if not any(
-                    find_fault(strictest, layers.reshape(-1, *layers.shape[2:]), None)
+                    find_invalid_value(strictest, layers.reshape(-1, *layers.shape[2:]), None)
                     for layers in scan_columns(file, record, columns)
                 ):
                     for column in columns:

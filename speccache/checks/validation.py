@@ -6,10 +6,10 @@ from typing import Any
 
 from speccache.checks.fit import DraftLike
 from speccache.checks.integrity import IntegrityCheck
-from speccache.checks.judge import Judge
 from speccache.checks.opening import open_samples
 from speccache.checks.result import Validation
 from speccache.checks.teacher.settings import Teacher
+from speccache.checks.value_checks import ValueChecks
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
 from speccache.reading import folder
@@ -36,7 +36,7 @@ def validate(
     """
     reporter = reporter or Reporter()
     said = Declared.parse(**declared)
-    judge = Judge(partial(open_samples, path, said), reporter, meaning, teacher, draft)
+    judge = ValueChecks(partial(open_samples, path, said), reporter, meaning, teacher, draft)
     if is_foreign(path, said):
         from speccache.checks.foreign_integrity import validate_foreign
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from speccache.cli import capture_command, check_commands, convert_command, mend_commands
+from speccache.cli import capture_command, check_commands, convert_command, repair_commands
 from speccache.cli.terminal import Terminal
 from speccache.entry_points import COMMANDS, load_plugin
 from speccache.errors import UsageError
@@ -20,8 +20,8 @@ _CORE_COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": check_commands.inspect,
     "diff": check_commands.diff,
     "convert": convert_command.convert,
-    "merge": mend_commands.merge,
-    "repair": mend_commands.repair,
+    "merge": repair_commands.merge,
+    "repair": repair_commands.repair,
 }
 # click's UsageError. Newer versions of typer bring a private copy of click.
 _ParseError: Any = typer.BadParameter.__base__

@@ -11,7 +11,7 @@ from speccache.checks import compare, summary, validation
 from speccache.checks.opening import open_samples
 from speccache.checks.result import Validation
 from speccache.checks.sample_text import inspect_sample
-from speccache.checks.survey import survey
+from speccache.checks.statistics import survey
 from speccache.checks.teacher.settings import Teacher
 from speccache.cli import page, views
 from speccache.cli.flags import (

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from speccache.checks.survey import OUTLIER
+from speccache.checks.statistics import OUTLIER
 from speccache.cli import views
 from speccache.cli.markup import Markup, table, tag
 from speccache.errors import UsageError

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from speccache.codecs import decode_loops, encode_loops
 from speccache.codecs.decode_loops import DTYPES
 from speccache.codecs.encode_loops import REFERENCES
-from speccache.codecs.rows import Rows, reciprocal, to_bfloat16
+from speccache.codecs.rows import ScaledRows, reciprocal, to_bfloat16
 from speccache.codecs.scattered import Scattered, pack_list
 from speccache.codecs.sections import BlockError, BlockReader, byte_planes, pack
 from speccache.format.fields import Field
@@ -31,7 +31,7 @@ def encode(
     """`base` has the levels of the same tokens in the column before."""
     # Rounding errs by the step over the root of 12.
     step = error * math.sqrt(12)
-    rows = Rows.survey(field, values, _MOST_LEVEL * step)
+    rows = ScaledRows.survey(field, values, _MOST_LEVEL * step)
     step_bits, steps = to_bfloat16(rows.scales * step)
     levels = np.rint(rows.values * reciprocal(steps)[:, None]).astype(np.int16)
     base = np.zeros_like(levels) if base is None else base

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from speccache.codecs import decode_loops
 from speccache.codecs.decode_loops import DTYPES
-from speccache.codecs.rows import Rows, reciprocal, to_bfloat16
+from speccache.codecs.rows import ScaledRows, reciprocal, to_bfloat16
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockReader, plain
 from speccache.format.codec import INT8_GROUP
@@ -24,7 +24,7 @@ _TINY, _HUGE = 2.0**-16, 2.0**24
 
 
 def encode(field: Field, values: NDArray[Any]) -> bytes:
-    rows = Rows.survey(field, values, _HUGE)
+    rows = ScaledRows.survey(field, values, _HUGE)
     (tokens, width), groups = values.shape, -(-values.shape[1] // INT8_GROUP)
     scale_bits, scales = to_bfloat16(rows.scales[:, None])
     scaled = rows.values * reciprocal(scales)

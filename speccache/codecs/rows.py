@@ -21,7 +21,7 @@ _MOST_FLOAT16 = 2.0**15
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScaledRows:
     """A chunk on its way into a lossy block."""
 
     stored: NDArray[Any]
@@ -34,7 +34,7 @@ class Rows:
     exact: NDArray[np.bool_]
 
     @staticmethod
-    def survey(field: Field, stored: NDArray[Any], most: float) -> "Rows":
+    def survey(field: Field, stored: NDArray[Any], most: float) -> "ScaledRows":
         """Mark as exact what is over `most` times its row's scale, or cannot be rounded safely."""
         values = to_float32(field, stored)
         sizes = np.empty((3, len(values)))
@@ -53,7 +53,7 @@ class Rows:
         if len(over) or len(flat):
             values[exact] = 0
         peakedness = sizes[0] / np.maximum(sizes[2], _LEAST_SCALE)
-        return Rows(stored, values, scales.astype(np.float32), peakedness, exact)
+        return ScaledRows(stored, values, scales.astype(np.float32), peakedness, exact)
 
     def exact_list(self) -> bytes:
         return pack_list(self.stored, self.exact)

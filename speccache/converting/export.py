@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from speccache.dataset import Dataset
 from speccache.errors import DamagedCacheError, PreflightError
 from speccache.foreign.declared import spell_layers
-from speccache.foreign.values import find_faults, stored_columns
+from speccache.foreign.values import find_invalid_values, stored_columns
 from speccache.format.fields import FIELD_ALIASES, Field, Layer, columns_of
 from speccache.reading.folder import OURS
 from speccache.reading.identity import joint_identity, joint_origin
@@ -90,7 +90,7 @@ class ExportSource:
             fields = {name: self.field(name) for name in values}
             columns, manifest = columns_of(fields.values()), self.manifest
             stored = stored_columns(values, fields)
-            for fault in find_faults(stored, columns, manifest.target, manifest.tokenizer):
+            for fault in find_invalid_values(stored, columns, manifest.target, manifest.tokenizer):
                 raise DamagedCacheError(f"Sample {number} ({self.ids[sample]!r}) has {fault}.")
         self.on_read(len(values["input_ids"]))
         return values

@@ -21,7 +21,7 @@ from speccache.reading.head import Head
 from speccache.reading.identity import joint_identity
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
-from speccache.reading.sharing import Share
+from speccache.reading.work_stealing import Share
 from speccache.reporting import Reporter
 from speccache.writing.inheritance import inherit_origin
 

@@ -32,12 +32,12 @@ from speccache.format.hashing import canonical_json, checksum, field_meaning
 from speccache.reading.head import Head
 from speccache.reading.reader import Reader, no_rows
 from speccache.reading.selection import Output
-from speccache.reading.sharing import Share
 from speccache.reading.tensors import as_array
+from speccache.reading.work_stealing import Share
 from speccache.reporting import Reporter
 from speccache.writing.recipe import Recipe
 
-HOW_TO_MEND = (
+HOW_TO_REPAIR = (
     "Restore the files from a copy, or have the tool that wrote them write them again. "
     "`speccache convert` keeps the valid samples and lists the others."
 )
@@ -263,7 +263,7 @@ def explaining_lack_of_memory(what: str) -> Iterator[None]:
 def damage_error(folder: ForeignFolder, file: str, cause: str) -> DamagedCacheError:
     command = shlex.join(["speccache", "validate", folder.name, *folder.declared.flags()])
     return DamagedCacheError(
-        f"{folder.name}/{file}: {cause}. `{command}` lists all damage. {HOW_TO_MEND}"
+        f"{folder.name}/{file}: {cause}. `{command}` lists all damage. {HOW_TO_REPAIR}"
     )
 
 

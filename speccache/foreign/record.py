@@ -5,7 +5,7 @@ from typing import Any
 import pydantic
 
 from speccache.errors import DamagedCacheError, DamagedFileError
-from speccache.format.documents import first_fault
+from speccache.format.documents import first_validation_error
 from speccache.format.model import Count, Model
 from speccache.storage import Store
 
@@ -30,7 +30,9 @@ def read_record(store: Store) -> ExportRecord | None:
     try:
         return ExportRecord.model_validate_json(store.read(RECORD, _MAX_BYTES))
     except (pydantic.ValidationError, DamagedFileError) as error:
-        cause = error.cause if isinstance(error, DamagedFileError) else first_fault(error)
+        cause = (
+            error.cause if isinstance(error, DamagedFileError) else first_validation_error(error)
+        )
         raise DamagedCacheError(
             f"{store.name}/{RECORD} is damaged ({cause}). If the conversion that wrote it had "
             "finished, delete that file. Otherwise convert again into a new folder."

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from speccache.format.fields import Column, Field
 from speccache.format.target import TargetInfo, TokenizerInfo
-from speccache.format.values import find_fault
+from speccache.format.values import find_invalid_value
 from speccache.reading.tensors import as_array
 
 
@@ -30,7 +30,7 @@ def stored_columns(
     return columns
 
 
-def find_faults(
+def find_invalid_values(
     values: Mapping[str, NDArray[Any]],
     columns: Mapping[str, Column],
     target: TargetInfo | None,
@@ -38,5 +38,5 @@ def find_faults(
 ) -> Iterator[str]:
     limit = target.vocab_size if target else tokenizer.size if tokenizer else 1 << 32
     for name, rows in values.items():
-        if fault := find_fault(columns[name], rows, limit):
+        if fault := find_invalid_value(columns[name], rows, limit):
             yield f"{fault.reason} ({fault.place})"

@@ -188,7 +188,9 @@ def unseal(data: bytes, kind: type[AnyDocument], file: str) -> AnyDocument:
     try:
         return kind.model_validate_json(data)
     except pydantic.ValidationError as error:
-        raise DamagedFileError(file, f"breaks the format: {first_fault(error)}") from None
+        raise DamagedFileError(
+            file, f"breaks the format: {first_validation_error(error)}"
+        ) from None
 
 
 def require_known_codec(codec: Codec, file: str) -> None:
@@ -199,7 +201,7 @@ def require_known_codec(codec: Codec, file: str) -> None:
         )
 
 
-def first_fault(error: pydantic.ValidationError) -> str:
+def first_validation_error(error: pydantic.ValidationError) -> str:
     fault = error.errors()[0]
     place = ".".join(str(part) for part in fault["loc"])
     return (f"{place}: " if place else "") + fault["msg"].removeprefix("Value error, ")

@@ -49,7 +49,7 @@ _STANDARD_ATTRIBUTES: dict[str, dict[str, Any]] = {
     "routed_experts": {"num_experts": Positive, "moe_layers": list[Count]},
 }
 # Neither Arrow nor numpy has bfloat16, and Arrow packs booleans into bits.
-_CARRIERS = {"bfloat16": "uint16", "bool": "uint8"}
+_STORAGE_DTYPES = {"bfloat16": "uint16", "bool": "uint8"}
 # Reading one hidden column under `compact` decodes at most this many.
 _CHAIN_COLUMNS = 8
 
@@ -87,7 +87,7 @@ class Field(Model):
     @property
     def carrier(self) -> np.dtype[Any]:
         """The numpy dtype that carries the stored bits."""
-        return np.dtype(_CARRIERS.get(self.dtype, self.dtype))
+        return np.dtype(_STORAGE_DTYPES.get(self.dtype, self.dtype))
 
     def column_name(self, layer: Layer | None = None) -> str:
         if layer == "final":

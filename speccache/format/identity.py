@@ -8,7 +8,7 @@ import pydantic
 from pydantic import JsonValue
 
 from speccache.errors import IdentityError, UsageError
-from speccache.format.documents import first_fault
+from speccache.format.documents import first_validation_error
 from speccache.format.fields import HIDDEN_FIELDS, Field
 from speccache.format.hashing import canonical_json
 
@@ -40,7 +40,9 @@ def join_identity(fields: Iterable[Field], *parts: Mapping[str, Any]) -> dict[st
         plain = json.loads(json.dumps(identity, sort_keys=True, allow_nan=False))
         return pydantic.TypeAdapter(dict[str, JsonValue]).validate_python(plain)
     except pydantic.ValidationError as error:
-        raise UsageError(f"The identity is not plain JSON: {first_fault(error)}.") from None
+        raise UsageError(
+            f"The identity is not plain JSON: {first_validation_error(error)}."
+        ) from None
     except (TypeError, ValueError) as error:
         raise UsageError(f"The identity is not plain JSON: {error}.") from None
 

@@ -14,7 +14,7 @@ _MIN_CONSTANT_WIDTH = 8
 
 
 @dataclass(frozen=True)
-class Fault:
+class InvalidValue:
     reason: str
     column: str
     token: int
@@ -24,7 +24,9 @@ class Fault:
         return f"{self.column}, first at token {self.token}"
 
 
-def find_fault(column: Column, values: NDArray[Any], vocab_size: int | None) -> Fault | None:
+def find_invalid_value(
+    column: Column, values: NDArray[Any], vocab_size: int | None
+) -> InvalidValue | None:
     """Check one sample's values in one column, given in the dtype that carries them."""
     field = column.field
     rows = values.reshape(len(values), -1)
@@ -46,7 +48,9 @@ def find_fault(column: Column, values: NDArray[Any], vocab_size: int | None) -> 
         checks.append(("an expert id out of range", _outside(rows, -1, limit)))
     for reason, flags in checks:
         if flags is not None and flags.any():
-            return Fault(reason, column.name, int(flags.reshape(len(rows), -1).any(1).argmax()))
+            return InvalidValue(
+                reason, column.name, int(flags.reshape(len(rows), -1).any(1).argmax())
+            )
     return None
 
 

@@ -20,8 +20,8 @@ from speccache.loading.memory import Batch, Delivery, Destination
 from speccache.loading.order import Numbers
 from speccache.loading.packing import packed_filler, packed_layout, padded_lengths
 from speccache.loading.skipping import DamagedSamplesError, Skipper
-from speccache.reading.sharing import Readers, Share
 from speccache.reading.tensors import as_array
+from speccache.reading.work_stealing import Readers, Share
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from speccache.errors import UsageError
 from speccache.format import paths
 from speccache.format.identity import differences
 from speccache.reading.identity import joint_identity, joint_origin
-from speccache.reading.sharing import Share
+from speccache.reading.work_stealing import Share
 from speccache.reporting import name_some
 
 

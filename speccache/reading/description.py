@@ -8,7 +8,7 @@ import pydantic
 from speccache.errors import DamagedFileError
 from speccache.format.arrow import DESCRIPTION_CHECKSUM_KEY, DESCRIPTION_KEY
 from speccache.format.description import Reject, SampleRecord, ShardHeader
-from speccache.format.documents import Plan, ShardEntry, first_fault
+from speccache.format.documents import Plan, ShardEntry, first_validation_error
 from speccache.format.hashing import block_checksum, checksum, stream_checksum
 from speccache.format.limits import MAX_SHARD_ENTRIES
 from speccache.reading.arrow_file import MAX_TAIL_BYTES, last_metadata
@@ -58,7 +58,7 @@ def read_description(file: File) -> ShardDescription:
         records = [SampleRecord.model_validate_json(line) for line in record_lines]
         rejects = [Reject.model_validate_json(line) for line in lines[1 + header.samples :]]
     except pydantic.ValidationError as error:
-        fault = f"has a description that breaks the format: {first_fault(error)}"
+        fault = f"has a description that breaks the format: {first_validation_error(error)}"
         raise DamagedFileError(file.name, fault) from None
 
     tail_bytes = file.size - header.body_bytes
@@ -91,7 +91,7 @@ def read_record(file: File, place: RecordPlace) -> SampleRecord:
     try:
         return SampleRecord.model_validate_json(line)
     except pydantic.ValidationError as error:
-        fault = f"the sample's record breaks the format: {first_fault(error)}"
+        fault = f"the sample's record breaks the format: {first_validation_error(error)}"
         raise DamagedFileError(file.name, fault) from None
 
 

@@ -35,7 +35,7 @@ HOW_TO_FINISH = (
     "Run the same `speccache capture`, `convert`, `merge` or `repair --salvage` command again: it "
     "resumes where it stopped."
 )
-HOW_TO_MEND = "`speccache repair` replaces only the damaged files, and keeps the digest."
+HOW_TO_REPAIR = "`speccache repair` replaces only the damaged files, and keeps the digest."
 
 
 def read_document(store: Store, path: str, kind: type[AnyDocument]) -> AnyDocument:
@@ -177,7 +177,7 @@ def damage_error(store: Store, error: DamagedFileError) -> DamagedCacheError:
     require_present(store)
     return DamagedCacheError(
         f"{store.name}/{error}. `speccache validate {shlex.quote(store.name)}` lists all damage. "
-        + HOW_TO_MEND
+        + HOW_TO_REPAIR
     )
 
 

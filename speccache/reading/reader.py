@@ -14,8 +14,8 @@ from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
 from speccache.reading.head import Head
 from speccache.reading.selection import Output
-from speccache.reading.sharing import Share
 from speccache.reading.tensors import to_tensor
+from speccache.reading.work_stealing import Share
 
 
 class Reader(ABC):

@@ -23,8 +23,8 @@ from speccache.reading.folder import OURS
 from speccache.reading.head import Head, read_head
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
-from speccache.reading.sharing import Share
 from speccache.reading.tensors import to_tensor
+from speccache.reading.work_stealing import Share
 from speccache.storage import RangeCache
 
 _MAX_PARTS = 16

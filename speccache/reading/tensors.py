@@ -32,7 +32,7 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.numpy()
 
 
-def to_carrier(field: Field, values: torch.Tensor) -> NDArray[Any]:
+def to_storage_dtype(field: Field, values: torch.Tensor) -> NDArray[Any]:
     """Return a contiguous host copy, cast to the stored dtype."""
     if values.is_floating_point() != (field.kind == "float") or values.is_complex():
         raise UsageError(

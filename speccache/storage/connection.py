@@ -38,7 +38,7 @@ _SECRET_NAME = re.compile(r"secret|token|passw|key|credential|connection_string|
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[^\s'\"]*=[^\s'\"]*")
 
 
-class Connection:
+class RetryingFileSystem:
     def __init__(self, url: str) -> None:
         self.url = url
         protocols = [link.partition("://")[0] for link in url.split("::")]

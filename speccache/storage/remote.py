@@ -12,7 +12,7 @@ from speccache.errors import DamagedFileError, StorageError
 from speccache.format import paths
 from speccache.reporting import format_bytes
 from speccache.storage.base import StagedFile, Store, Transfer, is_orphan, staged_name
-from speccache.storage.connection import GCS, S3, Connection
+from speccache.storage.connection import GCS, S3, RetryingFileSystem
 from speccache.storage.file import File
 from speccache.storage.range_cache import RangeCache
 from speccache.storage.remote_file import RemoteFile
@@ -28,7 +28,7 @@ class RemoteStore(Store):
     def __init__(self, url: str, ranges: RangeCache | None) -> None:
         self.name = self.address = url if url.endswith("://") else url.rstrip("/")
         self.scratch = None
-        self._connection = Connection(self.name)
+        self._connection = RetryingFileSystem(self.name)
         self._ranges = ranges
         if ranges is not None:
             ranges.prepare()

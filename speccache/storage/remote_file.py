@@ -10,7 +10,7 @@ from typing import Any
 from speccache.errors import DamagedFileError, StorageError
 from speccache.format.description import Block
 from speccache.storage.base import staged_name
-from speccache.storage.connection import Connection
+from speccache.storage.connection import RetryingFileSystem
 from speccache.storage.file import File, LocalFile, group_blocks, span_of
 from speccache.storage.range_cache import RangeCache
 
@@ -22,7 +22,7 @@ class RemoteFile(File):
     piece_bytes = _CONCURRENT_REQUESTS * _REQUEST_BYTES
 
     def __init__(
-        self, connection: Connection, name: str, size: int, ranges: RangeCache | None
+        self, connection: RetryingFileSystem, name: str, size: int, ranges: RangeCache | None
     ) -> None:
         self.name = name
         self.size = size

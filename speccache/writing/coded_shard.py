@@ -20,7 +20,7 @@ from speccache.format.codec import RowError
 from speccache.format.description import Block, Reject
 from speccache.format.documents import Plan
 from speccache.format.hashing import block_checksum
-from speccache.format.values import find_fault
+from speccache.format.values import find_invalid_value
 from speccache.storage import Store
 from speccache.threads import ThreadPool
 from speccache.writing.prompts import Prompt
@@ -131,7 +131,7 @@ class CodedShardWriter(ShardWriter):
             self._errors[name] = self._errors[name] + error if name in self._errors else error
         for column in self._columns:
             if column.name in self._errors and (
-                fault := find_fault(column, sample.values[column.name], None)
+                fault := find_invalid_value(column, sample.values[column.name], None)
             ):
                 raise CaptureError(
                     f"The codec {self._plan.codec} would give sample {sample.prompt.id!r} "

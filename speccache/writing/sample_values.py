@@ -11,7 +11,7 @@ from pydantic import JsonValue
 
 from speccache.errors import UsageError
 from speccache.format.fields import Field
-from speccache.reading.tensors import to_carrier
+from speccache.reading.tensors import to_storage_dtype
 from speccache.writing.prompts import Completion, Prompt
 
 
@@ -66,7 +66,7 @@ def to_columns(
             empty = torch.from_numpy(columns["topk_logprobs"] == -np.inf)
             tensor = torch.where(empty, torch.zeros((), dtype=tensor.dtype), tensor.cpu())
         if field.layers is None:
-            columns[field.name] = to_carrier(field, tensor)
+            columns[field.name] = to_storage_dtype(field, tensor)
         for slot, layer in enumerate(layers):
-            columns[field.column_name(layer)] = to_carrier(field, tensor[:, slot])
+            columns[field.column_name(layer)] = to_storage_dtype(field, tensor[:, slot])
     return columns

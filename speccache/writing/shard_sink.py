@@ -9,7 +9,7 @@ from speccache.errors import CaptureError
 from speccache.format.description import Reject
 from speccache.format.documents import Plan
 from speccache.format.fields import columns_of
-from speccache.format.values import find_fault
+from speccache.format.values import find_invalid_value
 from speccache.reporting import Reporter
 from speccache.storage import Store
 from speccache.writing.coded_shard import CodedShardWriter
@@ -55,7 +55,7 @@ class ShardSink:
         started = time.perf_counter()
         vocab_size = self._plan.target.vocab_size if self._plan.target else None
         for name, column in self._columns.items():
-            if fault := find_fault(column, values[name], vocab_size):
+            if fault := find_invalid_value(column, values[name], vocab_size):
                 reason = fault.reason + (" in float16" if column.field.dtype == "float16" else "")
                 self.reject(
                     Reject(id=prompt.id, reason=reason, detail=fault.place, stage="forward")

@@ -34,7 +34,7 @@ from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
 from speccache.writing.shard_sink import ShardSink
 from speccache.writing.stopping import explaining_stops
-from speccache.writing.turns import Turns
+from speccache.writing.write_order import WriteOrder
 
 if TYPE_CHECKING:
     from speccache.reading.head import Head
@@ -111,7 +111,7 @@ class Writer:
         self._plan: Plan | None = None
         self._manifest: Manifest | None = None
         self._own_shards: deque[int] = deque()
-        self._turns = Turns()
+        self._write_order = WriteOrder()
         self._tokens_done = 0
 
     def preview(self) -> Preflight:
@@ -183,7 +183,7 @@ class Writer:
         With `ahead`, later batches may be taken first.
         """
         plan = self.plan
-        self._turns.require_all_done()
+        self._write_order.require_all_done()
         for number in list(self._own_shards):
             self._report_progress()
             with self._explaining():
@@ -194,16 +194,16 @@ class Writer:
                 rejects = [entry for entry in entries if isinstance(entry, Reject)]
                 prompts = [entry for entry in entries if isinstance(entry, Prompt)]
                 begin = partial(self._sink.begin, number, rejects, prompts)
-                self._turns.then(partial(self._submit, begin))
+                self._write_order.then(partial(self._submit, begin))
                 for batch in within_budget(
                     prompts, lambda p: p.planned_length, plan.forward_tokens
                 ):
-                    self._turns.hand_out(batch)
+                    self._write_order.hand_out(batch)
                     yield batch
                     if not ahead:
-                        self._turns.require_all_done()
-                self._turns.then(partial(self._submit, self._sink.publish))
-            self._turns.then(self._own_shards.popleft)
+                        self._write_order.require_all_done()
+                self._write_order.then(partial(self._submit, self._sink.publish))
+            self._write_order.then(self._own_shards.popleft)
 
     def write(
         self,
@@ -218,7 +218,7 @@ class Writer:
         """
         from speccache.writing.sample_values import complete, join_attributes, to_columns
 
-        self._turns.require_due(prompt)
+        self._write_order.require_due(prompt)
         sample = prompt
         if isinstance(values, Completion):
             sample, values = complete(prompt, values), values.values
@@ -232,7 +232,7 @@ class Writer:
 
     def reject(self, prompt: Prompt, reason: str, detail: str = "") -> None:
         """List a sample as rejected. It counts towards `max_reject_rate`."""
-        self._turns.require_due(prompt)
+        self._write_order.require_due(prompt)
         reject = Reject(
             id=prompt.id,
             reason=reason[:MAX_TEXT_LENGTH],
@@ -276,7 +276,7 @@ class Writer:
             self._queue.submit(task, size)
 
     def _count_done(self, prompt: Prompt) -> None:
-        self._turns.advance()
+        self._write_order.advance()
         self._tokens_done += prompt.planned_length
         self._job.log.count(samples=1, tokens=prompt.planned_length)
         self._report_progress()

@@ -17,7 +17,7 @@ from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.reading.blocks import check_record
 from speccache.reading.cache import Cache
-from speccache.reading.tensors import to_carrier
+from speccache.reading.tensors import to_storage_dtype
 from tests.codecs.helpers import CODED, WIDTH, read, states, write
 from tests.support.caches import make_prompts, topk
 
@@ -27,7 +27,7 @@ FIELD, TOKENS = Field(name="last_hidden", dtype="bfloat16", shape=(WIDTH,)), 40
 def block_of(codec):
     rows = states(np.arange(TOKENS) % 7)[:, 0]
     rows[0, 3], rows[5, 9] = 26_000, 40
-    return hidden.encode(Codec.parse(codec), FIELD, to_carrier(FIELD, rows), None)
+    return hidden.encode(Codec.parse(codec), FIELD, to_storage_dtype(FIELD, rows), None)
 
 
 @pytest.mark.parametrize("codec", CODED)

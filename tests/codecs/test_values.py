@@ -12,8 +12,8 @@ from speccache import Field
 from speccache.codecs import decode_loops, hidden
 from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
-from speccache.format.values import find_fault, to_float32
-from speccache.reading.tensors import to_carrier
+from speccache.format.values import find_invalid_value, to_float32
+from speccache.reading.tensors import to_storage_dtype
 from tests.codecs.helpers import CODED, ERRORS, read, row_errors, shard_bytes, states, write
 from tests.support.caches import make_prompts, same_bits, topk
 
@@ -132,7 +132,7 @@ def test_an_outlier_is_kept_and_spares_the_other_values(tmp_path, codec, where):
 @pytest.mark.parametrize("zeros", [1, 110, 200])
 def test_int8_keeps_its_rate_among_rows_of_zeros(zeros):
     field = Field(name="aux_hidden", dtype="bfloat16", shape=(100,), layers=(-1,))
-    values = to_carrier(field, states(range(50))[:, 0].repeat(4, 1))
+    values = to_storage_dtype(field, states(range(50))[:, 0].repeat(4, 1))
     values[:zeros] = 0
     assert len(hidden.encode(Codec.parse("int8"), field, values, None)) < 1.15 * values.size
     assert not round_trip("int8", field, values)[:zeros].any()
@@ -164,10 +164,10 @@ def test_valid_values_stay_valid_and_near(codec, dtype, tokens, width, seed, kin
             np.round(row) * limits.smallest_normal * limits.eps,
         ][random.choice(kinds)]
     field = Field(name="aux_hidden", dtype=dtype, shape=(width,), layers=(0,))
-    values = to_carrier(field, torch.from_numpy(rows).clamp(limits.min, limits.max))
+    values = to_storage_dtype(field, torch.from_numpy(rows).clamp(limits.min, limits.max))
     decoded = round_trip(codec, field, values)
     column = columns_of([field])["aux_hidden.0"]
     for row, found in zip(values[:, None], decoded[:, None], strict=True):
-        assert find_fault(column, row, None) or not find_fault(column, found, None)
+        assert find_invalid_value(column, row, None) or not find_invalid_value(column, found, None)
     errors = row_errors(*([torch.from_numpy(to_float32(field, v))] for v in (values, decoded)))
     assert errors.max() <= (0.03 if codec == "int8" else 2 * Codec.parse(codec).error + limits.eps)

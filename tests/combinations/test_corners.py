@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import speccache
-from tests.mending.toy import damage_state
+from tests.repairing.toy import damage_state
 from tests.support.caches import files_of
 from tests.support.commands import run, torchrun
 from tests.support.models import conversations, save_model, save_rows

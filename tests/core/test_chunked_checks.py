@@ -31,7 +31,7 @@ def test_a_value_is_judged_and_placed_in_its_sample(
 ):
     values = make_values(FIELDS, PROMPTS[0])
     values["aux_hidden"][tokens, slot] = torch.tensor(row).bfloat16()
-    monkeypatch.setattr(shard_sink, "find_fault", lambda *arguments: None)
+    monkeypatch.setattr(shard_sink, "find_invalid_value", lambda *arguments: None)
     write_cache(tmp_path, PROMPTS, FIELDS, values=lambda *arguments: values)
     causes = [problem.cause for problem in speccache.validate(tmp_path).problems]
     assert causes == ([cause] if cause else [])

@@ -200,7 +200,7 @@ def test_bad_values_under_right_checksums_are_invalid(tmp_path, monkeypatch):
             made["aux_hidden"][2, 1, 0] = float("nan")
         return made
 
-    monkeypatch.setattr(shard_sink, "find_fault", lambda *arguments: None)
+    monkeypatch.setattr(shard_sink, "find_invalid_value", lambda *arguments: None)
     write_cache(tmp_path, make_prompts(LENGTHS), values=values)
     output = run("validate", tmp_path, code=1).stdout
     assert "sample 1 ('s1'): NaN or Inf values in aux_hidden.2, first at token 2" in output

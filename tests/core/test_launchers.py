@@ -105,7 +105,7 @@ with process_group(rank := Rank.find(), torch.device("cpu")):
 REPAIR_SUM_RANKS = """
 import contextlib, torch
 from speccache import CaptureSettings
-from speccache.mending.recapture import keep_process_group
+from speccache.repairing.recapture import keep_process_group
 with contextlib.ExitStack() as stack:
     settings = CaptureSettings(model="m", data=("d",), out="o", fsdp=2, device="cpu")
     keep_process_group(settings, stack)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import speccache
-from speccache_draft.decoding import Target, Verifier, speculate
+from speccache_draft.decoding import DecodingTarget, Verifier, speculate
 from speccache_draft.evaluation import count_deviations
 from speccache_draft.external import External
 from speccache_forward import load_target
@@ -18,7 +18,7 @@ PROMPT = torch.arange(40, 60)
 
 def decode(model, draft, verifier, count, stop_ids=()):
     options = {"draft_tokens": 3, "max_new_tokens": count, "stop_ids": stop_ids}
-    return speculate(Target(model, [], ()), draft, verifier, PROMPT, **options)
+    return speculate(DecodingTarget(model, [], ()), draft, verifier, PROMPT, **options)
 
 
 def make_verifier(policy, size=VOCABULARY):
@@ -127,6 +127,6 @@ def test_the_states_of_decoding_are_those_of_the_cache(space):
     layers = (2, -1, "final", 3)
     sample = speccache.Dataset(space.cache, layers=layers)[0]
     settings = speccache.CaptureSettings(model=space.target, data="-", out="-", device="cpu")
-    target = Target(*load_target(settings), layers)
+    target = DecodingTarget(*load_target(settings), layers)
     target.model(sample["input_ids"][None])
     torch.testing.assert_close(target.aux(), sample["aux_hidden"], atol=1e-3, rtol=1e-3)

@@ -7,7 +7,7 @@ import torch
 import speccache
 from benchmarks.replay import count_accepted, replay
 from speccache_draft.algorithms import find_algorithm
-from speccache_draft.decoding import Target, Verifier, speculate
+from speccache_draft.decoding import DecodingTarget, Verifier, speculate
 from speccache_topk import Policy
 from tests.draft.helpers import TRAINED_ROWS
 from tests.support.models import VOCABULARY, load_model, save_rows
@@ -46,7 +46,7 @@ def test_a_sampled_replay_has_the_mean_counts_of_decoding(space, trained, tmp_pa
     draft = find_algorithm("external").load(str(trained("external")[0]), torch.empty(0)).eval()
     replayed = np.array(replay(draft, answers, policy, 6))
 
-    target, prompt = Target(load_model(space.target), [], ()), answers[0]
+    target, prompt = DecodingTarget(load_model(space.target), [], ()), answers[0]
     prompt = prompt["input_ids"][~prompt["loss_mask"]]
     verifier = Verifier(policy, VOCABULARY, torch.Generator().manual_seed(0))
     options = {"draft_tokens": 4, "max_new_tokens": 6}

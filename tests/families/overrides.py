@@ -19,6 +19,7 @@ _TWO_SHARED = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
 
 NOT_BUILT = {
     **dict.fromkeys(["fast_vlm", "gemma3n", "perception_lm"], "its vision tower needs timm"),
+    **dict.fromkeys(["musicgen", "musicgen_melody"], "its default config builds no causal model"),
     "evolla": "transformers' auto class does not build it",
     "gemma4_assistant": "its default config is not valid",
 }

@@ -111,7 +111,7 @@ def test_a_kernel_that_cannot_be_had_is_named(flags, monkeypatch):
     def lacking(*arguments):
         raise ImportError("no finegrained-fp8")
 
-    monkeypatch.setattr("speccache_forward.anatomy.probe", lacking)
+    monkeypatch.setattr("speccache_forward.introspection.probe", lacking)
     assert "(no finegrained-fp8). Its FP8 kernels" in run(*flags, code=2).stderr
 
 

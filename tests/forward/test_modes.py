@@ -173,12 +173,12 @@ def require_sharded_layers():
     """Fail a forward in which more than two layers are whole on this rank."""
     from torch.distributed.tensor import DTensor
 
-    from speccache_forward import anatomy
+    from speccache_forward import introspection
 
-    probe = anatomy.probe
+    probe = introspection.probe
 
     def watched_probe(model, *arguments):
-        layers = anatomy.find_layers(model)
+        layers = introspection.find_layers(model)
 
         def count_whole(*hook_arguments):
             largest = [max(layer.parameters(), key=torch.numel) for layer in layers]
@@ -188,7 +188,7 @@ def require_sharded_layers():
             layer.register_forward_pre_hook(count_whole)
         return probe(model, *arguments)
 
-    anatomy.probe = watched_probe
+    introspection.probe = watched_probe
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "deepseek_v4"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import speccache
-from speccache_forward import anatomy, out_of_memory
+from speccache_forward import introspection, out_of_memory
 from speccache_forward.runner import Runner
 from tests.support.caches import files_of
 from tests.support.models import save_model, save_rows
@@ -36,7 +36,7 @@ def exhaust(monkeypatch, too_much):
             if too_much(ids := inputs["input_ids"]) and output.shape[:2] == ids.shape:
                 raise torch.OutOfMemoryError
 
-        with anatomy.find_layers(runner.model)[2].register_forward_hook(fail):
+        with introspection.find_layers(runner.model)[2].register_forward_hook(fail):
             return call(runner, **inputs)
 
     monkeypatch.setattr(Runner, "_call", failing)

@@ -11,7 +11,7 @@ import pytest
 
 from speccache import Dataset, Loader
 from speccache.reading.cache import OpenSample
-from speccache.reading.sharing import Readers
+from speccache.reading.work_stealing import Readers
 from tests.support.caches import make_prompts, write_cache
 
 PATIENCE = 60

@@ -16,7 +16,7 @@ from speccache.errors import DamagedCacheError, DamagedFileError, IncompleteCach
 from speccache.reporting import Reporter
 
 
-class Judge:
+class ValueChecks:
     """Made before the bytes are read, so that a mistyped teacher or draft is told at once."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Judge:
     def _judge(self, samples: Samples, result: Validation) -> None:
         findings = judge_meaning(samples) if self._meaning else Findings(samples)
         if self._runs is not None:
-            from speccache.checks.teacher.judging import judge_by_teacher
+            from speccache.checks.teacher.comparison import judge_by_teacher
 
             judge_by_teacher(findings, self._runs, self._reporter)
         if self._draft is not None:

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import speccache
 from speccache.cli import make_app
 from speccache.storage import LocalFile
-from tests.mending.toy import SHARDS, damage_state
+from tests.repairing.toy import SHARDS, damage_state
 from tests.support.caches import files_of, make_head, make_prompts, write_cache
 from tests.support.commands import run, run_python
 

@@ -16,11 +16,11 @@ from speccache.errors import (
 from speccache.format import paths
 from speccache.format.documents import Manifest, Merge, ShardEntry, seal
 from speccache.format.model import FileEntry
-from speccache.mending.compatibility import count_duplicates, require_compatible
-from speccache.mending.outline import Outline
 from speccache.reading import folder
 from speccache.reading.cache import Cache
 from speccache.reading.description import ShardDescription, read_description
+from speccache.repairing.compatibility import count_duplicates, require_compatible
+from speccache.repairing.expected_contents import ExpectedContents
 from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
@@ -113,7 +113,7 @@ def _files(sources: Sequence[Cache]) -> Iterator[_Carried]:
     """Yield every plan, and the target's files from the first cache that has each."""
     seen = set()
     for source in sources:
-        outline = Outline.of(source.store, source.manifest)
+        outline = ExpectedContents.of(source.store, source.manifest)
         plans = {outline.plan_path(plan): paths.merged_plan(plan) for plan in outline.plans}
         for entry in source.manifest.files:
             path = plans.get(entry.path, entry.path)

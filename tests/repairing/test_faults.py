@@ -21,8 +21,8 @@ import speccache
 from speccache import CaptureError, SpeccacheError
 from tests.core import test_resume
 from tests.core.test_ranks import as_ranks  # noqa: F401
-from tests.mending import toy
-from tests.mending.toy import SHARDS, damage_state
+from tests.repairing import toy
+from tests.repairing.toy import SHARDS, damage_state
 from tests.support.caches import files_of, flip_bit
 from tests.support.commands import run
 

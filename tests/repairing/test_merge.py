@@ -9,8 +9,8 @@ import speccache
 from speccache import DamagedCacheError, IdentityError, IncompleteCacheError, PreflightError
 from speccache.plugin import Reject
 from speccache.storage.local import LocalStore
-from tests.mending import toy
-from tests.mending.toy import SHARDS, damage_state
+from tests.repairing import toy
+from tests.repairing.toy import SHARDS, damage_state
 from tests.support import caches
 from tests.support.caches import files_of, make_prompts, same_bits, write_cache
 from tests.support.commands import run, run_json

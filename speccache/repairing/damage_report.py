@@ -15,7 +15,6 @@ from speccache.format.description import SampleRecord
 from speccache.format.documents import require_known_codec
 from speccache.format.fields import columns_of
 from speccache.format.hashing import Digest
-from speccache.mending.outline import Outline, Slot
 from speccache.reading.description import (
     RecordPlace,
     ShardDescription,
@@ -24,6 +23,7 @@ from speccache.reading.description import (
 )
 from speccache.reading.folder import reading
 from speccache.reading.index import Index, index_rows, parse_index
+from speccache.repairing.expected_contents import ExpectedContents, ExpectedShard
 from speccache.reporting import Reporter
 from speccache.storage import Store
 from speccache.threads import ThreadPool
@@ -32,8 +32,8 @@ _THREADS = 8
 _MAX_UNLISTED_INDEX_BYTES = 64 << 30
 
 
-class Survey:
-    def __init__(self, outline: Outline) -> None:
+class DamageReport:
+    def __init__(self, outline: ExpectedContents) -> None:
         self.outline = outline
         target = outline.contents.target
         self.columns = columns_of(outline.contents.fields)
@@ -56,7 +56,7 @@ class Survey:
                 reporter.progress("validate", slot.position + 1, len(slots), "shards")
         return {path: fault for path, fault in sorted(found.items()) if fault}
 
-    def shard_fault(self, store: Store, path: str, slot: Slot) -> str | None:
+    def shard_fault(self, store: Store, path: str, slot: ExpectedShard) -> str | None:
         """Say why a file is no sound shard of the slot's plan and number."""
         if store is not self.outline.store and not store.exists(path):
             return "is missing"
@@ -68,7 +68,7 @@ class Survey:
         except DamagedFileError as error:
             return error.cause
 
-    def own_description(self, slot: Slot) -> ShardDescription | None:
+    def own_description(self, slot: ExpectedShard) -> ShardDescription | None:
         """Return the description in a shard's place, if it is the original one."""
         with contextlib.suppress(DamagedFileError):
             description = describe(self.outline.store, slot.path, slot)
@@ -76,7 +76,7 @@ class Survey:
                 return description
         return None
 
-    def original_hashes(self, slot: Slot) -> list[str] | None:
+    def original_hashes(self, slot: ExpectedShard) -> list[str] | None:
         description = self.own_description(slot)
         if description and (slot.entry or not self._is_other_than_indexed(slot, description)):
             return [record.hash for record in description.records]
@@ -94,7 +94,7 @@ class Survey:
                 digest.add(sample_hash)
         return digest.hexdigest()
 
-    def records(self, slot: Slot) -> list[SampleRecord | None] | None:
+    def records(self, slot: ExpectedShard) -> list[SampleRecord | None] | None:
         """Return each sample's record that can still be read, or None if not even their count."""
         if description := self.own_description(slot):
             return [*description.records]
@@ -112,13 +112,13 @@ class Survey:
                 records[number] = read_record(file, place)
         return records
 
-    def index_rows(self, slot: Slot) -> pa.Table | None:
+    def index_rows(self, slot: ExpectedShard) -> pa.Table | None:
         if self._index is None:
             return None
         table, starts = self._index
         return table[int(starts[slot.position]) : int(starts[slot.position + 1])]
 
-    def _is_other_than_indexed(self, slot: Slot, description: ShardDescription) -> bool:
+    def _is_other_than_indexed(self, slot: ExpectedShard, description: ShardDescription) -> bool:
         """Other values change a row's hash and its record's checksum together. Damage does not."""
         rows = self.index_rows(slot)
         if rows is None or len(rows) != len(description.records):
@@ -146,7 +146,7 @@ class Survey:
         return table, np.searchsorted(shards, np.arange(len(self.outline.slots) + 1)).tolist()
 
 
-def describe(store: Store, path: str, slot: Slot) -> ShardDescription:
+def describe(store: Store, path: str, slot: ExpectedShard) -> ShardDescription:
     """Read the description of a file as it would be in the slot."""
     with reading(store, path), store.open(path) as file:
         description = read_description(file)

@@ -5,10 +5,10 @@ import pytest
 
 import speccache
 from speccache import DamagedCacheError, IdentityError, IncompleteCacheError, UsageError
-from speccache.mending.settings import read_runs
+from speccache.repairing.settings import read_runs
 from speccache.storage import open_store
-from tests.mending import toy
-from tests.mending.toy import SAMPLES, SHARDS, damage_state
+from tests.repairing import toy
+from tests.repairing.toy import SAMPLES, SHARDS, damage_state
 from tests.support import caches
 from tests.support.caches import files_of, flip_bit, make_prompts, reseal, write_cache
 from tests.support.commands import run, run_json

@@ -13,7 +13,7 @@ from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog
 
 
-class Meeting:
+class Rendezvous:
     """A message quotes a random word of each listener's, so none takes an earlier job's for it."""
 
     def __init__(self, store: Store, rank: Rank, log: RunLog) -> None:

@@ -8,9 +8,9 @@ import torch
 
 import speccache
 from speccache import IdentityError
-from tests.mending import toy
-from tests.mending.test_salvage import assert_holds, samples_of
-from tests.mending.toy import SHARDS, damage_state
+from tests.repairing import toy
+from tests.repairing.test_salvage import assert_holds, samples_of
+from tests.repairing.toy import SHARDS, damage_state
 from tests.sglang.fake import LAYERS, Fake
 from tests.storage.test_s3 import published, server, url  # noqa: F401
 from tests.support.caches import files_of, flip_bit

@@ -7,7 +7,7 @@ from speccache.errors import UsageError
 from speccache.writing.prompts import Prompt
 
 
-class Turns:
+class WriteOrder:
     """The prompts handed out, and between them the steps that begin and end their shards."""
 
     def __init__(self) -> None:

@@ -12,10 +12,10 @@ from speccache.cli import views
 from speccache.cli.flags import CacheArgument, flag, given_flags, switch
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.errors import UsageError
-from speccache.mending import merge as merging
-from speccache.mending import repair as repairing
-from speccache.mending.salvage import salvage
-from speccache.mending.settings import OVERRIDES
+from speccache.repairing import merge as merging
+from speccache.repairing import repair as repairing
+from speccache.repairing.salvage import salvage
+from speccache.repairing.settings import OVERRIDES
 from speccache.reporting import name_some
 from speccache.storage import open_store
 from speccache.writing.ranks import Rank

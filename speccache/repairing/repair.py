@@ -18,22 +18,31 @@ from speccache.errors import (
 )
 from speccache.format import paths
 from speccache.format.documents import Plan, PlanSummary
-from speccache.mending.borrowing import borrow_manifest
-from speccache.mending.meeting import Meeting
-from speccache.mending.mender import Attic, Mender
-from speccache.mending.orders import Workshops
-from speccache.mending.outline import ATTACHMENTS, Outline, read_outline
-from speccache.mending.recapture import Order, Recapture, keep_process_group, open_workshop
-from speccache.mending.refusals import HOW_TO_SALVAGE, require_original, unobtainable
-from speccache.mending.settings import (
+from speccache.reading import folder
+from speccache.repairing.borrowing import borrow_manifest
+from speccache.repairing.damage_report import DamageReport
+from speccache.repairing.expected_contents import (
+    ATTACHMENTS,
+    ExpectedContents,
+    read_expected_contents,
+)
+from speccache.repairing.recapture import (
+    Recapture,
+    RecapturePlan,
+    keep_process_group,
+    open_work_directory,
+)
+from speccache.repairing.recapture_plans import RecapturePlanner
+from speccache.repairing.refusals import HOW_TO_SALVAGE, require_original, unobtainable
+from speccache.repairing.rendezvous import Rendezvous
+from speccache.repairing.replacing import FileReplacer, Quarantine
+from speccache.repairing.settings import (
     OVERRIDES,
     find_settings,
     read_runs,
     was_captured,
     with_overrides,
 )
-from speccache.mending.survey import Survey
-from speccache.reading import folder
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.ranks import Rank
@@ -89,7 +98,9 @@ def repair(
         if not job.rank.leads:
             return job.follow()
         return job.lead(
-            [read_outline(open_store(backup)) for backup in backups], accept_new_digest, reopen
+            [read_expected_contents(open_store(backup)) for backup in backups],
+            accept_new_digest,
+            reopen,
         )
 
 
@@ -100,10 +111,10 @@ class _RepairJob:
         self._reporter = reporter
         self.rank = Rank.find()
         self._log = RunLog(store, self.rank, {}, given.get("stall_timeout", 1800))
-        self._meeting = Meeting(store, self.rank, self._log)
-        self._attic = Attic(store)
+        self._rendezvous = Rendezvous(store, self.rank, self._log)
+        self._quarantine = Quarantine(store)
         self._cleanup = contextlib.ExitStack()
-        self._result = Repair(set_aside=self._attic.kept)
+        self._result = Repair(set_aside=self._quarantine.kept)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -116,7 +127,7 @@ class _RepairJob:
         self._log.stop(None)
 
     def preview(self) -> Repair:
-        survey = Survey(read_outline(self._store))
+        survey = DamageReport(read_expected_contents(self._store))
         damage, digest = survey.find_damage(self._reporter), survey.original_digest()
         plans = filter(was_captured, survey.outline.plans.values()) if damage else ()
         settings = {plan.id: find_settings(survey.outline, plan) for plan in plans}
@@ -124,17 +135,19 @@ class _RepairJob:
 
     def follow(self) -> Repair:
         self._log.start()
-        while "order" in (news := self._meeting.listen()):
-            self._capture(Order.model_validate(news["order"]))
+        while "order" in (news := self._rendezvous.listen()):
+            self._capture(RecapturePlan.model_validate(news["order"]))
         return Repair(**news["result"])
 
-    def lead(self, backups: list[Outline], accept_new_digest: bool, reopen: bool) -> Repair:
+    def lead(
+        self, backups: list[ExpectedContents], accept_new_digest: bool, reopen: bool
+    ) -> Repair:
         store = self._store
         if self.rank.world_size > 1:
             self._log.start()
         with self._log.busy():
             borrow_manifest(store, backups)
-            survey = Survey(self._outline_or_reopen())
+            survey = DamageReport(self._outline_or_reopen())
             self._result.damage = survey.find_damage(self._reporter)
             if not self._result.damage:
                 self._result.digest = self._result.original_digest = survey.original_digest()
@@ -148,25 +161,27 @@ class _RepairJob:
                     self._mend(survey, backups, accept_new_digest, reopen)
             if self._result.digest and store.exists(paths.REPAIR):
                 self._keep_history(survey.outline)
-        self._meeting.tell({"result": dataclasses.asdict(self._result)})
+        self._rendezvous.tell({"result": dataclasses.asdict(self._result)})
         if self._result.digest:
             store.remove_tree(paths.REPAIR)
         return self._result
 
-    def _outline_or_reopen(self) -> Outline:
+    def _outline_or_reopen(self) -> ExpectedContents:
         try:
-            return read_outline(self._store)
+            return read_expected_contents(self._store)
         except DamagedCacheError as error:
             # Only the command that made the cache knows it now, and these two would stop it.
             if not self._store.exists(paths.MERGE):
                 for path in (paths.PLAN, paths.MANIFEST):
-                    self._attic.keep(path)
+                    self._quarantine.keep(path)
             raise IncompleteCacheError(str(error)) from None
 
-    def _mend(self, survey: Survey, backups: list[Outline], accept: bool, reopen: bool) -> None:
+    def _mend(
+        self, survey: DamageReport, backups: list[ExpectedContents], accept: bool, reopen: bool
+    ) -> None:
         result, outline = self._result, survey.outline
         self._warn_of_links()
-        mender = Mender(survey, result.damage, self._attic)
+        mender = FileReplacer(survey, result.damage, self._quarantine)
         result.original_digest, result.mended = mender.original_digest, mender.mended
         self._log.note(repairs=sorted(result.damage), original_digest=result.original_digest)
         mender.remember_digest()
@@ -182,7 +197,7 @@ class _RepairJob:
         if reopen and mender.wanted:
             self._reopen(outline, mender)
             return
-        workshops = Workshops(survey, mender, self._attic)
+        workshops = RecapturePlanner(survey, mender, self._quarantine)
         workshops.collect(any_values=accept)
         if lacking := workshops.unobtainable():
             raise unobtainable(outline, lacking)
@@ -203,7 +218,7 @@ class _RepairJob:
         if outline.manifest is None:
             self._warn_of_attachments(outline)
 
-    def _reopen(self, outline: Outline, mender: Mender) -> None:
+    def _reopen(self, outline: ExpectedContents, mender: FileReplacer) -> None:
         if len(outline.plans) > 1:
             raise UsageError(
                 "No one command wrote a merged cache's shards. Repair the cache that they came "
@@ -211,32 +226,34 @@ class _RepairJob:
             )
         mender.withdraw_manifest()
         for path in self._result.damage.keys() - mender.mended.keys():
-            self._attic.keep(path)
+            self._quarantine.keep(path)
 
-    def _finish_capture(self, outline: Outline) -> None:
+    def _finish_capture(self, outline: ExpectedContents) -> None:
         store, plan = self._store, outline.contents
         assert isinstance(plan, Plan)
         for path in self._result.damage:
-            self._attic.keep(path)
+            self._quarantine.keep(path)
         if not was_captured(plan) or store.exists(paths.MERGE):
-            kept = " Its damaged files were set aside." if self._attic.kept else ""
+            kept = " Its damaged files were set aside." if self._quarantine.kept else ""
             raise IncompleteCacheError(
                 f"{store.name} was never complete.{kept} {folder.HOW_TO_FINISH}"
             )
         self._reporter.note("The capture was never complete, so it is resumed.")
         summary = PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin)
         settings = find_settings(outline, plan)
-        self._order_all(Order(plan=summary, tokenizer=None, settings=settings, shards=None))
+        self._order_all(RecapturePlan(plan=summary, tokenizer=None, settings=settings, shards=None))
         self._result.mended = dict.fromkeys(self._result.damage, "captured")
         self._result.digest = folder.read_manifest(store).digest
 
-    def _order_all(self, order: Order) -> None:
+    def _order_all(self, order: RecapturePlan) -> None:
         with self._log.busy(False):
-            self._meeting.tell({"order": order.model_dump(mode="json")})
+            self._rendezvous.tell({"order": order.model_dump(mode="json")})
         self._capture(order)
 
-    def _capture(self, order: Order) -> None:
-        out = self._store if order.shards is None else open_workshop(self._store, order.plan.id)
+    def _capture(self, order: RecapturePlan) -> None:
+        out = (
+            self._store if order.shards is None else open_work_directory(self._store, order.plan.id)
+        )
         names = f"--model {order.settings.get('model')}"
         if order.needs_data:
             names += f" and --data {' '.join(map(str, order.settings.get('data', ())))}"
@@ -258,7 +275,7 @@ class _RepairJob:
                 f"has moved. {HOW_TO_SALVAGE}"
             ) from None
 
-    def _warn_of_attachments(self, outline: Outline) -> None:
+    def _warn_of_attachments(self, outline: ExpectedContents) -> None:
         if found := [path for path in ATTACHMENTS if path in outline.files]:
             self._reporter.warn(
                 f"{' and '.join(found)}: the checksum was lost with the manifest, so this was "
@@ -274,18 +291,18 @@ class _RepairJob:
                 "stay damaged. Repair those caches too: --backup takes the files from this one."
             )
 
-    def _keep_history(self, outline: Outline) -> None:
+    def _keep_history(self, outline: ExpectedContents) -> None:
         """Take from runs/repair/ what it holds the only copy of."""
         store = self._store
         with contextlib.suppress(DamagedFileError):
             if store.read(paths.WITHDRAWN) != store.read(paths.MANIFEST):
-                self._attic.keep(paths.WITHDRAWN)
+                self._quarantine.keep(paths.WITHDRAWN)
         for plan in outline.plans:
-            for name in read_runs(open_workshop(store, plan)):
+            for name in read_runs(open_work_directory(store, plan)):
                 store.move(f"{paths.REPAIR}/{plan}/{paths.RUNS}/{name}", f"{paths.RUNS}/{name}")
 
 
-def _never_complete(outline: Outline) -> bool:
+def _never_complete(outline: ExpectedContents) -> bool:
     """Whether the manifest is yet to be written, as far as the files tell that from its loss."""
     store = outline.store
     traces = [paths.MANIFEST, paths.WITHDRAWN, f"{paths.REPAIR}/digest"]

@@ -10,10 +10,10 @@ from speccache.errors import DamagedFileError
 from speccache.format import paths
 from speccache.format.documents import HeadDocument, Manifest, Merge, Plan, seal
 from speccache.format.model import FileEntry
-from speccache.mending.outline import DERIVED, Outline, Slot
-from speccache.mending.survey import Survey, describe
 from speccache.reading import folder
 from speccache.reading.folder import reading
+from speccache.repairing.damage_report import DamageReport, describe
+from speccache.repairing.expected_contents import DERIVED, ExpectedContents, ExpectedShard
 from speccache.storage import Store
 from speccache.writing import finish
 
@@ -29,7 +29,7 @@ class Replacement:
     how: str
 
 
-class Attic:
+class Quarantine:
     """Where one repair keeps the files that it replaces."""
 
     def __init__(self, store: Store) -> None:
@@ -44,14 +44,14 @@ class Attic:
             self.kept.append(place)
 
 
-class Mender:
+class FileReplacer:
     """Holds what is still damaged, and the replacements that would need another manifest."""
 
-    def __init__(self, survey: Survey, damage: Iterable[str], attic: Attic) -> None:
+    def __init__(self, survey: DamageReport, damage: Iterable[str], attic: Quarantine) -> None:
         self._survey = survey
         self._outline = outline = survey.outline
         self._store = outline.store
-        self._attic = attic
+        self._quarantine = attic
         damage = list(damage)
         self._derives = any(path in DERIVED for path in damage)
         #: The damaged files that have no replacement yet.
@@ -80,7 +80,7 @@ class Mender:
             self._store.overwrite(f"{paths.REPAIR}/{path}", documents[path])
             self.accept(path, Replacement(self._store, f"{paths.REPAIR}/{path}", "rebuilt"))
 
-    def take_from(self, backup: Outline, *, any_values: bool) -> None:
+    def take_from(self, backup: ExpectedContents, *, any_values: bool) -> None:
         """Use what is sound in a backup, or in a cache that was merged into this one or from it."""
         shards = {(slot.plan, slot.number): slot.path for slot in backup.slots.values()}
         plans = {self._outline.plan_path(plan): backup.plan_path(plan) for plan in backup.plans}
@@ -149,7 +149,7 @@ class Mender:
                 head = folder.read_document(*self._source(paths.HEAD), HeadDocument).head
             yield derived.manifest(outline.contents, outline.plans.values(), head, files), derived
 
-    def changed_samples(self) -> Iterator[tuple[Slot, int, int]]:
+    def changed_samples(self) -> Iterator[tuple[ExpectedShard, int, int]]:
         """Yield each replacement that has other values, with its changed and total samples."""
         for slot in self._outline.slots.values():
             if slot.path in self._pending and (before := self._survey.original_hashes(slot)):
@@ -165,7 +165,7 @@ class Mender:
             self._install(path, offer)
         for staged in (derived.index, derived.rejects):
             if self._entry_or_none(staged.path, self._store, staged.path) != staged.entry():
-                self._attic.keep(staged.path)
+                self._quarantine.keep(staged.path)
                 finish.publish_or_match(self._store, staged)
                 self.mended[staged.path] = "rebuilt"
         if not stays:
@@ -176,13 +176,13 @@ class Mender:
     def withdraw_manifest(self) -> None:
         """Make the cache incomplete. The next repair still finds what it was."""
         if self._outline.published:
-            self._attic.keep(paths.WITHDRAWN)
+            self._quarantine.keep(paths.WITHDRAWN)
             self._store.move(paths.MANIFEST, paths.WITHDRAWN)
         else:
-            self._attic.keep(paths.MANIFEST)
+            self._quarantine.keep(paths.MANIFEST)
 
     def _install(self, path: str, offer: Replacement) -> None:
-        self._attic.keep(path)
+        self._quarantine.keep(path)
         # A hard link to a backup would end its use as one.
         is_ours = offer.store.address.startswith(f"{self._store.address}/{paths.REPAIR}/")
         self._store.take(offer.store, offer.path, path, link=is_ours)

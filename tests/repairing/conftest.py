@@ -2,7 +2,7 @@ import pytest
 
 from speccache import entry_points
 from speccache.capturing import run
-from tests.mending import toy
+from tests.repairing import toy
 from tests.storage.conftest import remote  # noqa: F401
 
 

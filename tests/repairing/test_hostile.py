@@ -22,7 +22,7 @@ from speccache.reading.index import parse_index
 from speccache.storage import MemoryFile
 from tests.fuzzing.forge import Forgery
 from tests.fuzzing.targets import TARGETS, fuzz_cache, sound_cache, use_in_every_way, write_files
-from tests.mending.toy import SHARDS, damage_state
+from tests.repairing.toy import SHARDS, damage_state
 from tests.support.caches import files_of, reseal
 from tests.support.commands import run
 

@@ -7,10 +7,10 @@ from speccache.errors import DamagedCacheError
 from speccache.format import paths
 from speccache.format.documents import Manifest
 from speccache.format.identity import differences
-from speccache.mending.mender import Mender
-from speccache.mending.outline import Outline
-from speccache.mending.recapture import open_workshop
-from speccache.mending.settings import read_runs
+from speccache.repairing.expected_contents import ExpectedContents
+from speccache.repairing.recapture import open_work_directory
+from speccache.repairing.replacing import FileReplacer
+from speccache.repairing.settings import read_runs
 from speccache.reporting import name_some
 from speccache.storage import Store
 from speccache.writing.inheritance import CONVERTED_FROM, SALVAGED_FROM
@@ -18,7 +18,7 @@ from speccache.writing.inheritance import CONVERTED_FROM, SALVAGED_FROM
 HOW_TO_SALVAGE = "To keep the sound samples in a new cache, give --salvage FOLDER."
 
 
-def require_original(outline: Outline, mender: Mender, new: Manifest) -> None:
+def require_original(outline: ExpectedContents, mender: FileReplacer, new: Manifest) -> None:
     original, weights = mender.original_digest, outline.files.get(paths.WEIGHTS)
     lines = [
         f"  {slot.path}: {changed:,} of {total:,} samples have other values"
@@ -37,7 +37,7 @@ def require_original(outline: Outline, mender: Mender, new: Manifest) -> None:
         )
 
 
-def _environment_changes(outline: Outline) -> list[str]:
+def _environment_changes(outline: ExpectedContents) -> list[str]:
     def environments(store: Store) -> list[dict[str, Any]]:
         runs = (run for run in read_runs(store).values() if run.get("tokens"))
         return [run["environment"] for run in runs if isinstance(run.get("environment"), dict)]
@@ -46,14 +46,14 @@ def _environment_changes(outline: Outline) -> list[str]:
     changes = {
         f"  {name} was {one} and is {other}"
         for plan in outline.plans
-        for now in environments(open_workshop(outline.store, plan))[-1:]
+        for now in environments(open_work_directory(outline.store, plan))[-1:]
         for earlier in before
         for name, one, other in differences(earlier, now)
     }
     return sorted(changes)
 
 
-def unobtainable(outline: Outline, lacking: list[str]) -> DamagedCacheError:
+def unobtainable(outline: ExpectedContents, lacking: list[str]) -> DamagedCacheError:
     if len(outline.plans) > 1:
         remedy = "Give a copy, or a sound cache that they were merged from, with --backup."
     else:

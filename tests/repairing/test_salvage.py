@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 import speccache
-from tests.mending import toy
-from tests.mending.toy import SHARDS, damage_state
+from tests.repairing import toy
+from tests.repairing.toy import SHARDS, damage_state
 from tests.support import caches
 from tests.support.caches import files_of, flip_bit, make_prompts, same_bits, write_cache
 from tests.support.commands import run, run_json

@@ -18,14 +18,18 @@ from speccache.format.description import Reject, SampleRecord
 from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
 from speccache.format.fields import Field
 from speccache.format.limits import MAX_TEXT_LENGTH
-from speccache.mending.outline import Outline, Slot, read_outline
-from speccache.mending.settings import was_captured
-from speccache.mending.survey import Survey
 from speccache.reading import folder
 from speccache.reading.attachments import unpack_tokenizer
 from speccache.reading.cache import OpenSample
 from speccache.reading.description import read_description
 from speccache.reading.folder import reading
+from speccache.repairing.damage_report import DamageReport
+from speccache.repairing.expected_contents import (
+    ExpectedContents,
+    ExpectedShard,
+    read_expected_contents,
+)
+from speccache.repairing.settings import was_captured
 from speccache.reporting import Reporter
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
@@ -57,11 +61,11 @@ def salvage(
     reporter = reporter or Reporter()
     store, target = open_store(path), open_store(out)
     require_apart(store.address, target.address)
-    outline = read_outline(store)
+    outline = read_expected_contents(store)
     lost_files = [p for p in outline.files if p.startswith("target/") and outline.file_fault(p)]
     if outline.manifest is not None and paths.HEAD in lost_files:
         lost_files.remove(paths.HEAD)
-    survey = Survey(outline)
+    survey = DamageReport(outline)
     recipe, codec = _recipe(outline, lost_files, reporter)
     tokenizer = _attachment(outline, paths.TOKENIZER, lost_files)
     if (
@@ -91,7 +95,7 @@ def salvage(
 
 
 class _SoundSamples(PromptSource):
-    def __init__(self, survey: Survey, packed_tokenizer: bytes | None) -> None:
+    def __init__(self, survey: DamageReport, packed_tokenizer: bytes | None) -> None:
         self._survey = survey
         self._store = survey.outline.store
         self._packed_tokenizer = packed_tokenizer
@@ -145,7 +149,7 @@ class _SoundSamples(PromptSource):
     def _records_at(self, path: str) -> dict[int, SampleRecord | None]:
         return dict(enumerate(self._survey.records(self._survey.outline.slots[path]) or ()))
 
-    def _entries(self, slot: Slot) -> Iterator[Prompt | Reject]:
+    def _entries(self, slot: ExpectedShard) -> Iterator[Prompt | Reject]:
         survey = self._survey
         if description := survey.own_description(slot):
             yield from (r.model_copy(update={"stage": "input"}) for r in description.rejects)
@@ -182,12 +186,14 @@ class _SoundSamples(PromptSource):
                     yield Prompt(record.id, ids, mask, source=record.source, attributes=attributes)
 
 
-def _lost(sample_id: str, slot: Slot, cause: str) -> Reject:
+def _lost(sample_id: str, slot: ExpectedShard, cause: str) -> Reject:
     name, detail = (text[:MAX_TEXT_LENGTH] for text in (sample_id or slot.path, cause))
     return Reject(id=name, reason=LOST, detail=detail, file=slot.path)
 
 
-def _recipe(outline: Outline, lost_files: list[str], reporter: Reporter) -> tuple[Recipe, str]:
+def _recipe(
+    outline: ExpectedContents, lost_files: list[str], reporter: Reporter
+) -> tuple[Recipe, str]:
     """Return the new cache's recipe and codec."""
     contents, plans = outline.contents, outline.plans.values()
     codecs = [slot.entry.codec for slot in outline.slots.values() if slot.entry]
@@ -219,7 +225,7 @@ def _earlier_codecs(plan: PlanSummary) -> list[str]:
     return list(map(str, names)) if isinstance(names, list) else []
 
 
-def _attachment(outline: Outline, path: str, lost_files: list[str]) -> bytes | None:
+def _attachment(outline: ExpectedContents, path: str, lost_files: list[str]) -> bytes | None:
     if path in outline.files:
         return None if path in lost_files else outline.read_attachment(path, path)
     # An unfinished capture still has it beside its prompts.
@@ -229,7 +235,7 @@ def _attachment(outline: Outline, path: str, lost_files: list[str]) -> bytes | N
     return None
 
 
-def _copy_head(outline: Outline, target: Store) -> None:
+def _copy_head(outline: ExpectedContents, target: Store) -> None:
     head, weights = outline.head_info(), outline.files[paths.WEIGHTS]
     assert head is not None and weights is not None
     target.take(outline.store, paths.WEIGHTS, paths.WEIGHTS, link=False)

@@ -19,11 +19,11 @@ from speccache.format.description import Reject
 from speccache.format.documents import Plan, PlanSummary
 from speccache.format.identity import TOKENS, require_same
 from speccache.format.target import TokenizerInfo
-from speccache.mending.outline import Slot
-from speccache.mending.survey import Survey
 from speccache.reading.blocks import check_record
 from speccache.reading.cache import OpenSample
 from speccache.reading.folder import as_damage
+from speccache.repairing.damage_report import DamageReport
+from speccache.repairing.expected_contents import ExpectedShard
 from speccache.reporting import Reporter
 from speccache.storage import Store, open_store
 from speccache.writing import finish
@@ -35,7 +35,7 @@ from speccache.writing.ranks import Rank
 from speccache.writing.spool import Entry, Spool, publish_prepared
 
 
-class Order(BaseModel):
+class RecapturePlan(BaseModel):
     """What the ranks are to capture of one plan."""
 
     plan: PlanSummary
@@ -49,14 +49,16 @@ class Order(BaseModel):
     needs_data: bool = True
 
 
-def open_workshop(store: Store, plan_id: str) -> Store:
+def open_work_directory(store: Store, plan_id: str) -> Store:
     """Return the folder in which a plan's files are captured again. It is a cache with gaps."""
     path = f"{paths.REPAIR}/{plan_id}"
     store.exists(path)  # Refuses a link that leads out of the cache.
     return open_store(f"{store.address}/{path}")
 
 
-def prepare_from_shard(survey: Survey, slot: Slot, plan: Plan, workshop: Store) -> bool:
+def prepare_from_shard(
+    survey: DamageReport, slot: ExpectedShard, plan: Plan, workshop: Store
+) -> bool:
     """Publish a shard's prompts from its own tokens, if the damage has spared all of them."""
     planned, description = plan.shards[slot.number], survey.own_description(slot)
     records = survey.records(slot) or []
@@ -100,7 +102,7 @@ def prepare_from_shard(survey: Survey, slot: Slot, plan: Plan, workshop: Store) 
 
 
 class Recapture(Capture):
-    def __init__(self, settings: CaptureSettings, order: Order, reporter: Reporter) -> None:
+    def __init__(self, settings: CaptureSettings, order: RecapturePlan, reporter: Reporter) -> None:
         self._order = order
         stand_in = _NoData(order.tokenizer)
         make_source = None if order.needs_data else lambda settings, target: stand_in
@@ -158,7 +160,7 @@ class _ResumeJob(Job):
 
 @dataclass
 class _PartJob(Job):
-    order: Order
+    order: RecapturePlan
 
     def missing_shards(self, plan: Plan) -> list[int]:
         return sorted(set(super().missing_shards(plan)).intersection(self.order.shards or ()))

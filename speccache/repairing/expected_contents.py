@@ -20,7 +20,7 @@ DERIVED = (paths.INDEX, paths.REJECTS, paths.MANIFEST)
 
 
 @dataclass(frozen=True)
-class Slot:
+class ExpectedShard:
     """A shard's place in the cache."""
 
     position: int
@@ -33,12 +33,12 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Outline:
+class ExpectedContents:
     store: Store
     #: The manifest, in its place or withdrawn. Without one, the first plan.
     contents: Manifest | Plan
     plans: dict[str, PlanSummary]
-    slots: dict[str, Slot]
+    slots: dict[str, ExpectedShard]
     #: The other files that do not derive from the shards. None where nothing vouches for one.
     files: dict[str, FileEntry | None]
     #: Whether readers find a sound manifest.
@@ -58,7 +58,9 @@ class Outline:
         slots = {}
         numbers: Counter[str] = Counter()
         for position, entry in enumerate(manifest.shards):
-            slots[entry.path] = Slot(position, entry.path, entry.plan, numbers[entry.plan], entry)
+            slots[entry.path] = ExpectedShard(
+                position, entry.path, entry.plan, numbers[entry.plan], entry
+            )
             numbers[entry.plan] += 1
         files: dict[str, FileEntry | None] = dict.fromkeys([paths.WEIGHTS] if manifest.head else [])
         files |= {entry.path: entry for entry in manifest.files if entry.path not in DERIVED}
@@ -74,7 +76,7 @@ class Outline:
             )
         plans = [folder.read_plan(store, path) for path in dict.fromkeys(documents)]
         places = [(plan.id, number) for plan in plans for number in range(len(plan.shards))]
-        slots = [Slot(n, paths.shard(n), *place, None) for n, place in enumerate(places)]
+        slots = [ExpectedShard(n, paths.shard(n), *place, None) for n, place in enumerate(places)]
         files: dict[str, FileEntry | None] = dict.fromkeys(documents + [paths.MERGE] * is_merged)
         files |= dict.fromkeys(filter(store.exists, ATTACHMENTS))
         if plans[0].has_head:
@@ -119,10 +121,10 @@ class Outline:
         return data
 
 
-def read_outline(store: Store) -> Outline:
+def read_expected_contents(store: Store) -> ExpectedContents:
     folder.require_cache(store)
     try:
-        return Outline.read(store)
+        return ExpectedContents.read(store)
     except DamagedFileError as error:
         folder.require_present(store)
         raise DamagedCacheError(

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.documents import HeadDocument, PlanSummary, seal
-from speccache.mending.mender import Attic, Mender, Replacement
-from speccache.mending.outline import ATTACHMENTS
-from speccache.mending.recapture import Order, open_workshop, prepare_from_shard
-from speccache.mending.settings import find_settings, was_captured
-from speccache.mending.survey import Survey
 from speccache.reading import folder
+from speccache.repairing.damage_report import DamageReport
+from speccache.repairing.expected_contents import ATTACHMENTS
+from speccache.repairing.recapture import RecapturePlan, open_work_directory, prepare_from_shard
+from speccache.repairing.replacing import FileReplacer, Quarantine, Replacement
+from speccache.repairing.settings import find_settings, was_captured
 from speccache.reporting import format_bytes
 from speccache.storage import Store
 
@@ -20,15 +20,15 @@ _HEAD_FILES = (paths.WEIGHTS, paths.HEAD)
 
 
 @dataclass(frozen=True)
-class Workshops:
-    survey: Survey
-    mender: Mender
-    attic: Attic
+class RecapturePlanner:
+    survey: DamageReport
+    mender: FileReplacer
+    attic: Quarantine
 
     def collect(self, *, any_values: bool) -> None:
         """Take what has been captured again, by this run or by one that was interrupted."""
         for plan, there, path in list(self._assignments()):
-            workshop = open_workshop(self.survey.outline.store, plan.id)
+            workshop = open_work_directory(self.survey.outline.store, plan.id)
             offer = Replacement(workshop, there, "captured again")
             if self._is_sound(path, offer) and (any_values or self.mender.is_original(path, offer)):
                 self.mender.accept(path, offer)
@@ -37,7 +37,7 @@ class Workshops:
         obtainable = {path for _, _, path in self._assignments()}
         return [path for path in self.mender.wanted if path not in obtainable]
 
-    def place_orders(self) -> list[Order]:
+    def place_orders(self) -> list[RecapturePlan]:
         """Make each plan's workshop ready for the ranks."""
         self._require_room()
         by_plan: dict[str, dict[str, str]] = {}
@@ -60,9 +60,9 @@ class Workshops:
             elif plans and path in (*_HEAD_FILES, *ATTACHMENTS):
                 yield [*busy, *plans.values()][0], path, path
 
-    def _order(self, plan_id: str, wanted: dict[str, str]) -> Order:
+    def _order(self, plan_id: str, wanted: dict[str, str]) -> RecapturePlan:
         outline = self.survey.outline
-        workshop = open_workshop(outline.store, plan_id)
+        workshop = open_work_directory(outline.store, plan_id)
         workshop.remove_tree(paths.PREPARED)
         head = any(path in wanted for path in _HEAD_FILES)
         # What is there was passed over by `collect`: it has other values, or is damaged too.
@@ -76,7 +76,7 @@ class Workshops:
         else:
             self.attic.keep(f"{paths.REPAIR}/{plan_id}/{paths.PLAN}")
         summary = outline.plans[plan_id]
-        return Order(
+        return RecapturePlan(
             plan=PlanSummary(id=plan_id, identity=summary.identity, origin=summary.origin),
             tokenizer=outline.contents.tokenizer,
             # The rejects of a few shards are no sample of the whole, and the digest checks them.

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from speccache import CaptureError
-from speccache_forward.anatomy import Probe
+from speccache_forward.introspection import Probe
 from speccache_forward.recording import Recorder
 from speccache_forward.runner import Runner
 
@@ -16,7 +16,7 @@ _MIN_TOLERANCE = 1e-3
 _OTHER_SHAPE_TOLERANCE = 0.25
 
 
-def prove_causal_and_separate(
+def check_causal_and_separate(
     runner: Runner, recorder: Recorder, probe: Probe, *, packs: bool
 ) -> None:
     """A row must depend neither on later tokens nor, in a packed forward, on another sample.

@@ -11,7 +11,7 @@ from speccache.capturing.settings import CaptureSettings
 from speccache.errors import UsageError
 from speccache.format import paths
 from speccache.format.documents import PlanSummary
-from speccache.mending.outline import Outline
+from speccache.repairing.expected_contents import ExpectedContents
 from speccache.storage import Store
 from speccache.writing.inheritance import CONVERTED
 from speccache.writing.runs import KEPT_SETTINGS, read_run
@@ -70,7 +70,7 @@ def read_runs(store: Store) -> dict[str, dict[str, Any]]:
     return dict(sorted(runs, key=lambda item: str(item[1].get("started", ""))))
 
 
-def find_settings(outline: Outline, plan: PlanSummary) -> dict[str, Any]:
+def find_settings(outline: ExpectedContents, plan: PlanSummary) -> dict[str, Any]:
     """Return the settings of the plan's latest run, as plain JSON."""
     runs = [run for run in read_runs(outline.store).values() if run.get("plan") == plan.id]
     run: dict[str, Any] = next(
