@@ -26,6 +26,7 @@ from measuring import peak_bytes
 
 import speccache
 from speccache import Dataset, Loader
+from speccache.plugin import available_cores
 
 Work = Callable[[], object]
 PEER_NAMES = {
@@ -109,7 +110,7 @@ def compare_peer(
     name, is_deepspec = PEER_NAMES[peer], peer == "deepspec"
     if is_deepspec and not options.deepspec:
         return row(f"warm, {name}", "not run", "give --deepspec, a checkout of it")
-    cores = len(os.sched_getaffinity(0))
+    cores = available_cores()
     workers = {0, 1, 2, 4, min(cores, 16)} if is_deepspec else {0}
     with tempfile.TemporaryDirectory(dir=cache.parent) as folder:
         command = [options.peer_python, Path(__file__).with_name("peer_readers.py"), peer, cache]
@@ -199,7 +200,7 @@ def main() -> None:
     size = sum(lengths) * (len(synthetic.LAYERS) + 1) * synthetic.WIDTH * 2
     print(
         f"{len(lengths):,} samples of {min(lengths):,} to {max(lengths):,} tokens, "
-        f"{size / 1e9:.2f} GB; {len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}"
+        f"{size / 1e9:.2f} GB; {available_cores()} cores, load {os.getloadavg()[0]:.1f}"
     )
     options.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.folder.absolute()) as folder:

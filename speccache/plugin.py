@@ -16,6 +16,7 @@ from speccache.format.target import HeadInfo, Norm, TargetInfo, TokenizerInfo
 from speccache.grouping import within_budget
 from speccache.lazy import lazy_names
 from speccache.text import open_text, read_text
+from speccache.threads import available_cores
 from speccache.writing.prompts import Completion, PromptSource, SourceReport
 from speccache.writing.ranks import Rank
 from speccache.writing.reject_limit import RejectLimit
@@ -63,6 +64,7 @@ __all__ = [
     "Terminal",
     "TokenizerInfo",
     "UnusableCacheError",
+    "available_cores",
     "file_sha256",
     "files_sha256",
     "hidden_fields",

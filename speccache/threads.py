@@ -1,12 +1,15 @@
-"""Threads on a machine that may refuse them, and in a process that may fork."""
+"""Counts the usable CPU cores, and starts threads safely under resource limits and forks."""
 
 import contextlib
+import math
 import mmap
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from speccache.errors import MORE_MEMORY, ResourceError
@@ -14,6 +17,37 @@ from speccache.errors import MORE_MEMORY, ResourceError
 Result = TypeVar("Result")
 
 _SPARE_BYTES = 96 << 20
+_OWN_CGROUPS, _CGROUP_MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def available_cores() -> int:
+    """Return how many CPU cores this process may use, given its affinity and its cgroup's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *_cgroup_core_limits()])
+
+
+def _cgroup_core_limits() -> Iterator[int]:
+    """Yield the CPU quota of this process's cgroup and of each ancestor, rounded up to cores."""
+    try:
+        lines = os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines()
+    except OSError:
+        return
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        if not controllers:  # cgroup v2
+            mount, files = _CGROUP_MOUNT, ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # cgroup v1
+            mount, files = _CGROUP_MOUNT / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # In a container, the process's own cgroup may be mounted as the root.
+        group = PurePosixPath(name.lstrip("/"))
+        for folder in (mount / path for path in (group, *group.parents)):
+            # Without a quota, the files are absent or hold "max" (v2) or -1 (v1).
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((folder / file).read_text() for file in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def require_spare_memory() -> None:

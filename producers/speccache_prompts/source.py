@@ -4,14 +4,13 @@ import datetime
 import hashlib
 import heapq
 import itertools
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pydantic import JsonValue
 
 from speccache import CaptureSettings, Prompt, Reporter, UsageError
-from speccache.plugin import PromptSource, Reject, SourceReport, TargetInfo
+from speccache.plugin import PromptSource, Reject, SourceReport, TargetInfo, available_cores
 from speccache_prompts.chat.template import load_templates, templates_sha256
 from speccache_prompts.inputs.locate import locate
 from speccache_prompts.inputs.raw_rows import RawRow
@@ -159,7 +158,4 @@ class ConversationSource(PromptSource):
     def _default_workers(self) -> int:
         """Each worker holds a tokenizer, so the memory for more is the user's to give."""
         large = self.tokenizer is not None and self.tokenizer.size > _LARGE_VOCABULARY
-        usable = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        return min(usable or 1, 2 if large else 4)
+        return min(available_cores(), 2 if large else 4)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -23,7 +22,7 @@ from speccache.reading.description import ShardDescription, read_description, re
 from speccache.reading.index import Index, index_rows
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
-from speccache.threads import ThreadPool
+from speccache.threads import ThreadPool, available_cores
 
 _MAX_THREADS = 8
 
@@ -182,7 +181,7 @@ class IntegrityCheck:
         self, tasks: Iterable[Callable[[], ShardResult]], sizes: list[int]
     ) -> Iterator[ShardDescription | None]:
         """Run the shards' checks in threads, a few ahead, and yield their descriptions in order."""
-        threads = min(_MAX_THREADS, os.cpu_count() or 1)
+        threads = min(_MAX_THREADS, available_cores())
         done, total = 0, sum(sizes)
         with ThreadPool(threads) as pool:
             submitted = map(pool.submit, tasks)

@@ -26,6 +26,7 @@ from speccache.loading.order import Mixture, permutation
 from speccache.loading.packing import padded_lengths
 from speccache.loading.schedule import Batching, Schedule
 from speccache.loading.skipping import Skipper, skip_limit
+from speccache.threads import available_cores
 from speccache.writing.ranks import Rank
 
 _STATE_VERSION = 1
@@ -139,7 +140,7 @@ class Loader:
         self._batching = Batching(size, bool(max_tokens), bool(group_by_length), drop_last)
         self._device, self._pin_memory = choose_device(device, pin_memory)
         # More threads than cores only queue for the GIL, and more batches spill the CPU's cache.
-        self._threads = threads or min(_MAX_DEFAULT_THREADS, max(2, _cores()))
+        self._threads = threads or min(_MAX_DEFAULT_THREADS, max(2, available_cores()))
         self._prefetch = prefetch or self._threads + 1
         #: All that decides an epoch's order, without which a place in it means nothing.
         self._order_settings: dict[str, Any] = {
@@ -350,10 +351,6 @@ def _require_process(pid: int) -> None:
             "This pass over the Loader began before this process was forked, and its reading "
             "threads stayed in the parent. Iterate the Loader anew here."
         )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _warn_of_cuts(layout: Layout, fullest: int) -> None:

@@ -1,7 +1,6 @@
 """Writing one shard under any codec but `raw`: chunks are encoded in threads, written in order."""
 
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ from speccache.format.documents import Plan
 from speccache.format.hashing import block_checksum
 from speccache.format.values import find_invalid_value
 from speccache.storage import Store
-from speccache.threads import ThreadPool
+from speccache.threads import ThreadPool, available_cores
 from speccache.writing.prompts import Prompt
 from speccache.writing.shard_writer import ShardWriter, Values
 
@@ -56,7 +55,7 @@ class CodedShardWriter(ShardWriter):
     def __init__(self, store: Store, plan: Plan, number: int) -> None:
         super().__init__(store, plan, number)
         self._encoder = ChunkEncoder(plan.codec, self._columns)
-        self._threads = min(_MAX_THREADS, os.cpu_count() or 1)
+        self._threads = min(_MAX_THREADS, available_cores())
         self._pool = ThreadPool(self._threads, "speccache-encoder")
         # Reopening flushes the stream, and a `tell` in the midst of that would be wrong.
         self._stream_lock = threading.Lock()

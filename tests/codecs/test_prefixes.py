@@ -1,7 +1,5 @@
 """A prefix is stored once in a shard, and only where its values are the same."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -125,9 +123,9 @@ def test_a_shared_prefix_keeps_each_samples_own_mask_and_outlives_a_reject(tmp_p
 
 @pytest.mark.parametrize("codec", CODED)
 def test_the_bytes_depend_on_neither_threads_nor_interruptions(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(coded_shard, "available_cores", lambda: 8)
     write(tmp_path / "many", PROMPTS, codec, shard_tokens=1000)
-    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(coded_shard, "available_cores", lambda: 1)
     monkeypatch.setattr(coded_shard, "_PENDING_BYTES", 0)
     write(tmp_path / "one", PROMPTS, codec, shard_tokens=1000)
     for lost in ("manifest.json", "shards/000001.arrow"):
@@ -151,7 +149,7 @@ def test_damage_to_a_shared_block_is_told_for_each_sample_and_spares_other_token
 
 
 def test_many_samples_read_back_a_prefix_while_others_are_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(coded_shard, "available_cores", lambda: 8)
     prompts = [prompt(f"s{n}", [*SYSTEM[:16], n % VOCABULARY]) for n in range(300)]
     written = write(tmp_path, prompts, "lossless", lambda p: states(p.input_ids, 8))
     assert all(map(same_bits, written, read(tmp_path)))
