@@ -23,6 +23,7 @@ MODULES = [
     "speccache_objectives",
     "speccache_peers",
     "speccache_prompts",
+    "speccache_server",
     "speccache_sglang",
     "speccache_topk",
 ]
@@ -47,6 +48,7 @@ HANDED_OUT = {
 #: Members and arguments that only the other modules of their own package use. "()" is the
 #: constructor.
 INTERNAL = {
+    "BenchmarkClient": "()",
     "Capture": "make_source source",
     "Declared": "flags keywords parse require_none",
     "ExportRecord": "complete declared earlier_codecs identity",
@@ -54,6 +56,7 @@ INTERNAL = {
     "Field": "column_name kind ragged width",
     "ForeignFolder": "()",
     "Head": "save",
+    "Inspector": "()",
     "Layout": "select",
     "Manifest": "() file sizes",
     "Preflight": "plan",

@@ -27,7 +27,8 @@ LAYERS = """
     speccache __main__ plugin
     speccache_objectives speccache_prompts speccache_topk
     speccache_forward speccache_peers
-    speccache_draft speccache_sglang
+    speccache_draft speccache_server
+    speccache_sglang
 """
 LAYER_OF = {part: n for n, line in enumerate(LAYERS.splitlines()) for part in line.split()}
 ENGINES = {"accelerate", "datasets", "sglang", "transformers"}
@@ -90,7 +91,7 @@ def is_public(module, member):
 
 def test_the_tree_keeps_its_layers():
     imports = read_imports(REPOSITORY)
-    assert len(set(map(package_of, imports))) == 8
+    assert len(set(map(package_of, imports))) == 9
     assert list(faults(imports)) == []
 
 

@@ -1,4 +1,4 @@
-"""The command benchmark."""
+"""The `speccache benchmark` command."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -46,7 +46,9 @@ def benchmark(
     terminal = Terminal(as_json=as_json)
     with terminal.running():
         require_extra("sglang", "benchmark")
-        from speccache_sglang.measuring import compare_servers
+        from speccache_server import compare_servers
+        from speccache_sglang.benchmark_client import describe
+        from speccache_sglang.launch import API
 
         settings = {
             "url": url,
@@ -61,7 +63,9 @@ def benchmark(
             "template_options": template_options or [],
             "trust_remote_code": trust_remote_code,
         }
-        report = compare_servers(settings, concurrency, timeout, terminal)
+        report = compare_servers(
+            API, describe, settings, concurrency=concurrency, timeout=timeout, reporter=terminal
+        )
         terminal.result(report, _lines(report))
 
 

@@ -1,4 +1,4 @@
-"""The server that a capture needs, and the command that starts it."""
+"""What a capture requires of an SGLang server, and the command that starts such a server."""
 
 import json
 import os
@@ -11,18 +11,25 @@ from urllib.parse import urlsplit
 
 from speccache import CaptureSettings, Field, UsageError
 from speccache_forward import StoredTarget
-from speccache_sglang.connection import KEY_VARIABLE, is_loopback
+from speccache_server import ServerApi, is_loopback
 from speccache_sglang.kv_cache import default_kv_dtype, kv_flag
-from speccache_sglang.options import Options
+from speccache_sglang.options import SGLangOptions
 from speccache_sglang.server import speccache_hook
 
+API = ServerApi(
+    name="SGLang",
+    version="1.0",
+    key_variable="SGLANG_API_KEY",
+    example_url="http://127.0.0.1:30000",
+    url_suffixes=("/v1", "/generate"),
+)
 SERVER_FILES = Path(speccache_hook.__file__).parent
 HOOK_NAME = "speccache"
 #: SGLang takes prompts up to this much shorter than its context.
 CONTEXT_MARGIN = 7
 
-# Each of SGLang's model files numbers layers in its own way. Under these methods, the first of
-# which is asked for, id i is the output of layer i. The DeepSeek family's EAGLE3 is not among
+# Each of SGLang's model files numbers layers in its own way. Under these methods, id i is the
+# output of layer i. The printed command uses the first. The DeepSeek family's EAGLE3 is not among
 # them: it gives the input of layer i, unless the first id is 1.
 _AUX_METHODS = {
     **dict.fromkeys(
@@ -40,9 +47,9 @@ _AUX_METHODS = {
 
 
 @dataclass(frozen=True)
-class Needs:
+class Requirements:
     target: StoredTarget
-    options: Options
+    options: SGLangOptions
     #: In the cache's order, without the slot `final`.
     layers: tuple[int, ...]
     aux_methods: tuple[str, ...]
@@ -59,7 +66,7 @@ class Needs:
         cls,
         settings: CaptureSettings,
         target: StoredTarget,
-        options: Options,
+        options: SGLangOptions,
         fields: Sequence[Field],
     ) -> Self:
         by_name = {field.name: field for field in fields}
@@ -114,7 +121,7 @@ class Needs:
         return ["--forward-hooks", json.dumps([hook], separators=(",", ":"))]
 
     def command(self, urls: Sequence[str]) -> str:
-        """A shell command, for the Python of SGLang's own environment."""
+        """Return a shell command for the Python of SGLang's own environment."""
         options, target = self.options, self.target
         start = ["python", "-m", "sglang.launch_server"]
         # Only the hook's own folder: its parent holds the packages of another environment.
@@ -124,7 +131,8 @@ class Needs:
         lines = [["--model-path", self.model_path, "--dtype", target.dtype_name]]
         if target.checkpoint.revision and not options.server_model:
             lines[0] += ["--revision", target.checkpoint.revision]
-        lines[0] += ["--trust-remote-code"] * target.trust_remote_code
+        if target.trust_remote_code:
+            lines[0] += ["--trust-remote-code"]
         lines[0] += ["--kv-cache-dtype", kv_flag(self.kv_dtype)]
         if options.tp_size > 1:
             lines[0] += ["--tp-size", str(options.tp_size)]
@@ -133,7 +141,8 @@ class Needs:
         if urls and (port := urlsplit(urls[0]).port):
             lines[0] += ["--port", str(port)]
         lines.append(self.aux_flags() if self.layers else ["--enable-return-hidden-states"])
-        lines += [["--enable-return-routed-experts"]] * (self.routes is not None)
+        if self.routes is not None:
+            lines.append(["--enable-return-routed-experts"])
         lines.append(["--cuda-graph-backend-prefill", "disabled"])
         if options.transport != "files":
             lines[-1] += ["--chunked-prefill-size", "-1"]
@@ -142,19 +151,19 @@ class Needs:
             variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
             lines[-1] += ["--context-length", str(self.max_length + CONTEXT_MARGIN)]
         first = [*(f"{name}={shlex.quote(v)}" for name, v in variables.items()), shlex.join(start)]
-        key = [f'--api-key "${KEY_VARIABLE}"'] if os.environ.get(KEY_VARIABLE) else []
+        key = [f'--api-key "${API.key_variable}"'] if os.environ.get(API.key_variable) else []
         flags = map(shlex.join, [*lines, self.hook_flags()])
         return " \\\n  ".join([" ".join(first), *flags, *key])
 
 
-def _aux_methods(model_type: str, options: Options) -> tuple[str, ...]:
+def _aux_methods(model_type: str, options: SGLangOptions) -> tuple[str, ...]:
     known = _AUX_METHODS.get(model_type)
     others = "leave aux out of --fields, or use --engine transformers"
     if known is None and options.aux_method is None:
         raise UsageError(
             f"SGLang's models number their layers in different ways, and that of {model_type} is "
             "not known here. Give --engine-option aux_method=DFLASH (or EAGLE3, or DSPARK), and "
-            f"prove a small capture with `speccache validate --teacher`; or {others}."
+            f"check a small capture with `speccache validate --teacher`; or {others}."
         )
     if options.aux_method is None and known:
         return known

@@ -1,33 +1,16 @@
 """This engine's settings, and the flags that mean nothing to it."""
 
-import os
-import tempfile
-from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 
 from speccache import CaptureSettings, UsageError
 from speccache_forward import parse_options
+from speccache_server import ServerOptions
 
 
-def _default_spool() -> str:
-    memory = Path("/dev/shm")
-    return str(
-        (memory if memory.is_dir() else Path(tempfile.gettempdir())) / f"speccache-{os.getuid()}"
-    )
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class SGLangOptions(ServerOptions):
     transport: Literal["auto", "files", "json"] = "auto"
-    #: Requests in flight for each URL.
-    concurrency: int = Field(default=64, gt=0, le=4096)
-    #: The states that are asked for and not yet written, in the spool and in memory together.
-    buffer_mb: PositiveFloat = 4096
-    timeout: PositiveFloat = 600
-    retries: NonNegativeInt = 5
     store_head: bool = True
 
     #: The server's own --model-path, where that differs from --model.
@@ -36,13 +19,12 @@ class Options(BaseModel):
     kv_cache_dtype: str | None = None
     allow_untested_version: bool = False
 
-    # These three only shape the server's command.
-    spool: str = Field(default_factory=_default_spool, min_length=1)
+    # These two only shape the server's command.
     tp_size: PositiveInt = 1
     cpu: bool = False
 
 
-def read_options(settings: CaptureSettings) -> Options:
+def read_options(settings: CaptureSettings) -> SGLangOptions:
     for name in ("fsdp", "ep", "stream_layers"):
         if getattr(settings, name) != CaptureSettings.model_fields[name].default:
             raise UsageError(
@@ -69,7 +51,7 @@ def read_options(settings: CaptureSettings) -> Options:
             "--engine sglang needs --url, such as http://127.0.0.1:30000. "
             "With --dry-run, this command prints how to start the server."
         )
-    options = parse_options(Options, settings)
+    options = parse_options(SGLangOptions, settings)
     if stores_topk and not options.store_head:
         raise UsageError("--fields topk needs the head. Leave out store_head=false.")
     return options

@@ -1,4 +1,4 @@
-"""The producer: from settings to proven servers, and from prompts to their values."""
+"""The producer that gets hidden states, routes and answers from SGLang servers."""
 
 import contextlib
 import dataclasses
@@ -19,23 +19,21 @@ from speccache import (
 )
 from speccache.plugin import Completion, Producer, Reject, hidden_fields
 from speccache_forward import StoredTarget, base_recipe, choose_device, read_head
-from speccache_sglang.connection import Fault, Unavailable, parse_urls
-from speccache_sglang.generation import Generator
-from speccache_sglang.inspection import too_short
-from speccache_sglang.launch import Needs
+from speccache_server import BadValuesError, RequestPipeline, ServerPool
+from speccache_sglang.generation import AnswerGenerator
+from speccache_sglang.inspector import SGLangInspector
+from speccache_sglang.launch import API, Requirements
 from speccache_sglang.options import read_options
-from speccache_sglang.pipeline import Pipeline
-from speccache_sglang.pool import Pool
-from speccache_sglang.prefill import JSON_VALUE_BYTES, BadValues, Link, Values, prefill
+from speccache_sglang.prefill import JSON_VALUE_BYTES, CheckedServer, Values, prefill
 from speccache_topk import Answer, Policy, Scorer
 
 _RESUMES = "What was published is safe: run the same command again, and it resumes."
 # So many results may wait behind a slow one, for each request in flight.
-_BEGUN_PER_SLOT = 4
+_PENDING_PER_SLOT = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sample:
+class _ServedSample:
     #: With its answer's tokens, if one was generated.
     whole: Prompt
     answer: Answer | None = None
@@ -47,7 +45,7 @@ class SGLangProducer(Producer):
 
     def __init__(self, settings: CaptureSettings) -> None:
         self._settings = settings = settings.with_sampling_defaults()
-        self._urls = parse_urls(settings.url)
+        self._urls = API.parse_urls(settings.url)
         self._options = options = read_options(settings)
         self._target = target = StoredTarget(settings)
         self._scorer = Scorer.from_settings(settings)
@@ -58,7 +56,7 @@ class SGLangProducer(Producer):
             self._scorer,
             store_head=options.store_head,
         )
-        self._needs = Needs.find(settings, target, options, recipe.fields)
+        self._needs = Requirements.find(settings, target, options, recipe.fields)
         decisive = options.model_dump(include={"kv_cache_dtype", "aux_method"}, exclude_none=True)
         policy = vars(Policy.from_settings(settings)) if settings.generate else {}
         # The servers' versions are filled in by `check`.
@@ -72,7 +70,7 @@ class SGLangProducer(Producer):
         )
         self._reporter = Reporter()
         self._head: Head | None = None
-        self._generator: Generator | None = None
+        self._generator: AnswerGenerator | None = None
         self._open = contextlib.ExitStack()
 
     def check(self, reporter: Reporter) -> None:
@@ -83,16 +81,16 @@ class SGLangProducer(Producer):
                 "of a server that has one. The cache's origin records that."
             )
         with contextlib.closing(self):
-            links = self._connect(may_be_absent=self._settings.dry_run)
-        self._environment["sglang"] = ", ".join(sorted({link.facts.version for link in links}))
-        for url, cause in self._pool.json_causes.items():
+            servers = self._connect(dry_run=self._settings.dry_run)
+        self._environment["sglang"] = ", ".join(sorted({server.info.version for server in servers}))
+        for url, cause in self._inspector.json_causes.items():
             if self._options.transport == "auto":
                 reporter.warn(f"States from {url} travel as JSON, which is slower, since {cause}.")
-        for link in links:
-            if (length := self._needs.max_length or 0) > link.facts.longest_prompt:
+        for server in servers:
+            if problem := self._inspector.length_problem(server, self._needs.max_length or 0):
                 reporter.warn(
-                    f"The server at {link.connection.url} would stop the capture at a long sample. "
-                    f"{too_short(link.facts.longest_prompt, length)} Or give --max-length."
+                    f"The server at {server.connection.url} would stop the capture at a long "
+                    f"sample. {problem} Or give --max-length."
                 )
 
     def load(self) -> None:
@@ -103,13 +101,13 @@ class SGLangProducer(Producer):
         if self._scorer is not None:
             # Most CPUs multiply 16-bit floats far more slowly.
             dtype = torch.float32 if self._device.type == "cpu" else self._target.dtype
-            with self._naming_lack_of_memory():
+            with self._explaining_out_of_memory():
                 self._scoring_head = self.head().for_logits().to(self._device, dtype)
         if settings.generate:
             stop_ids = self.tokenizer.eos_ids if self.tokenizer else ()
             policy = Policy.from_settings(settings)
-            self._generator = Generator(policy, stop_ids, self._num_tokens, vocab_size)
-        self._connect(may_be_absent=False)
+            self._generator = AnswerGenerator(policy, stop_ids, self._num_tokens, vocab_size)
+        self._connect(dry_run=False)
 
     def head(self) -> Head:
         assert self._head is not None
@@ -119,9 +117,9 @@ class SGLangProducer(Producer):
         return self.stream(batch)
 
     def stream(self, prompts: Iterable[Prompt]) -> Iterator[Values | Completion | Reject]:
-        slot = 1 / (_BEGUN_PER_SLOT * self._options.concurrency * len(self._urls))
+        slot = 1 / (_PENDING_PER_SLOT * self._options.concurrency * len(self._urls))
         checked = map(self._require_known_tokens, prompts)
-        samples: Iterable[_Sample | Reject] = map(_Sample, checked)
+        samples: Iterable[_ServedSample | Reject] = map(_ServedSample, checked)
         if self._generator is not None:
             samples = self._pipeline.map(self._generate, checked, share=lambda _: slot)
         try:
@@ -136,34 +134,26 @@ class SGLangProducer(Producer):
         self._open.close()
 
     def _declared_kv_cache(self) -> dict[str, str]:
-        """It follows from the checkpoint, which is in the identity already."""
+        """This is not part of the identity, which already has the checkpoint that decides it."""
         dtype = self._needs.kv_dtype
         is_declared = not self._options.kv_cache_dtype and dtype != self._target.dtype_name
         return {"kv_cache_dtype": dtype} if is_declared else {}
 
-    def _connect(self, *, may_be_absent: bool) -> list[Link]:
-        self._pool = Pool(self._urls, self._needs, self._try_out, self._reporter)
-        self._pipeline = Pipeline()
-        self._open.callback(self._pipeline.close, self._pool.close)
-        start = f"This command starts a server that fits:\n{self.recipe.server_command}"
-        self._links = []
-        for number, url in enumerate(self._urls):
-            retries = 0 if may_be_absent else min(self._options.retries, 2)
-            try:
-                self._links.append(self._pipeline.run(self._pool.connect(number, retries)))
-            except PreflightError as error:
-                raise PreflightError(f"{error}\n{start * (not may_be_absent)}".strip()) from None
-            except Fault as fault:
-                if not (may_be_absent and isinstance(fault, Unavailable)):
-                    raise CaptureError(f"The server at {url} {fault}. {start}") from None
-                self._reporter.note(f"The server at {url} {fault}, so it was not checked.")
-        return self._links
+    def _connect(self, *, dry_run: bool) -> list[CheckedServer]:
+        self._inspector = inspector = SGLangInspector(self._needs, self._probe)
+        self._open.callback(inspector.close)
+        self._pool = pool = ServerPool(self._urls, API, inspector, self._options, self._reporter)
+        self._pipeline = RequestPipeline()
+        self._open.callback(self._pipeline.close, pool.close)
+        command = self._needs.command(self._urls)
+        self._servers = self._pipeline.run(pool.connect(command, dry_run=dry_run))
+        return self._servers
 
-    async def _try_out(self, link: Link) -> None:
+    async def _probe(self, server: CheckedServer) -> None:
         ids = self._target.probe_ids().numpy()
-        await prefill(link, ids, self._needs, self._head)
+        await prefill(server, ids, self._needs, self._head)
         if self._generator is not None:
-            await self._generator.require_tempered_logprobs(link, ids.tolist())
+            await self._generator.require_tempered_logprobs(server, ids.tolist())
 
     def _require_known_tokens(self, prompt: Prompt) -> Prompt:
         """An id outside the vocabulary would kill the server."""
@@ -172,40 +162,42 @@ class SGLangProducer(Producer):
             raise UsageError(f"Sample {prompt.id!r} is empty, or has an id outside the vocabulary.")
         return prompt
 
-    def _buffer_share(self, sample: _Sample | Reject) -> float:
+    def _buffer_share(self, sample: _ServedSample | Reject) -> float:
         if isinstance(sample, Reject):
             return 0
-        slots = 1 + max(len(link.facts.layers) for link in self._links)
+        slots = 1 + max(len(server.info.layers) for server in self._servers)
         # Rows lie in two places at once while they are read: a file or the reply, and a tensor.
-        size = JSON_VALUE_BYTES + 4 if self._pool.json_causes else 2 * self._target.dtype.itemsize
+        size = (
+            JSON_VALUE_BYTES + 4 if self._inspector.json_causes else 2 * self._target.dtype.itemsize
+        )
         values = len(sample.whole) * slots * self._target.info.hidden_size
         return values * size / (self._options.buffer_mb * 1e6)
 
-    async def _generate(self, prompt: Prompt) -> _Sample | Reject:
+    async def _generate(self, prompt: Prompt) -> _ServedSample | Reject:
         assert self._generator is not None
         try:
             answer = await self._generator.answer(self._pool, prompt)
-        except BadValues as fault:
-            return Reject(id=prompt.id, reason=str(fault))
+        except BadValuesError as error:
+            return Reject(id=prompt.id, reason=str(error))
         ids = np.concatenate([prompt.input_ids, answer.token_ids])
-        return _Sample(Prompt(prompt.id, ids, np.arange(len(ids)) >= len(prompt)), answer)
+        return _ServedSample(Prompt(prompt.id, ids, np.arange(len(ids)) >= len(prompt)), answer)
 
-    async def _prefill(self, sample: _Sample | Reject) -> _Sample | Reject:
+    async def _prefill(self, sample: _ServedSample | Reject) -> _ServedSample | Reject:
         if isinstance(sample, Reject):
             return sample
         whole = sample.whole
         work = partial(prefill, ids=whole.input_ids, needs=self._needs, head=self._head)
         try:
             values = await self._pool.call(work, whole.id, len(whole))
-        except BadValues as fault:
-            return Reject(id=whole.id, reason=str(fault), detail="in the server's reply, and again")
+        except BadValuesError as error:
+            return Reject(id=whole.id, reason=str(error), detail="in the server's reply, and again")
         return dataclasses.replace(sample, values=values)
 
     @torch.no_grad()
-    def _finish(self, sample: _Sample) -> Values | Completion:
+    def _finish(self, sample: _ServedSample) -> Values | Completion:
         values, answer, scorer = sample.values, sample.answer, self._scorer
         if scorer is not None:
-            with self._naming_lack_of_memory():
+            with self._explaining_out_of_memory():
                 ids, logprobs = scorer.score(
                     values["last_hidden"].to(self._device),
                     torch.from_numpy(sample.whole.loss_mask),
@@ -224,7 +216,7 @@ class SGLangProducer(Producer):
         return head.logits(last_hidden.to(head.weight.dtype))[..., : self._num_tokens]
 
     @contextlib.contextmanager
-    def _naming_lack_of_memory(self) -> Iterator[None]:
+    def _explaining_out_of_memory(self) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""A reply of /generate, read with nothing taken on trust."""
+"""Parses a reply of /generate, and checks it against its request."""
 
 import re
 from dataclasses import dataclass
@@ -10,23 +10,23 @@ import pydantic_core
 from numpy.typing import NDArray
 from pydantic import Base64Bytes, BaseModel, ConfigDict, NonNegativeInt
 
-from speccache_sglang.connection import Connection, Fault
+from speccache_server import RetryableError, ServerConnection
 
 _STATES = re.compile(rb'"hidden_states":\s*\[')
 _BRACKET_AFTER_ROW = re.compile(rb"\s*(\]\s*\]|,\s*\[|\]\s*,\s*\[)")
 _OPENING = re.compile(rb"\s*\[\s*\[")
 
 
-class _Ending(BaseModel):
+class _FinishReason(BaseModel):
     type: str
     message: str | None = None
 
 
-class Meta(BaseModel):
+class MetaInfo(BaseModel):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     id: str
-    finish_reason: _Ending
+    finish_reason: _FinishReason
     prompt_tokens: int
     completion_tokens: int
     weight_version: Any = None
@@ -42,28 +42,34 @@ class Reply(BaseModel):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     output_ids: list[NonNegativeInt]
-    meta_info: Meta
+    meta_info: MetaInfo
 
     @classmethod
-    def parse(cls, body: bytes | bytearray, request: dict[str, Any], source: Connection) -> Self:
+    def parse(
+        cls, body: bytes | bytearray, request: dict[str, Any], source: ServerConnection
+    ) -> Self:
         try:
             reply = cls.model_validate_json(body)
         except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"])) or "its JSON"
-            raise Fault(f"gave a malformed reply ({source.quote(where)}: {fault['msg']})") from None
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "its JSON"
+            raise RetryableError(
+                f"gave a malformed reply ({source.quote(where)}: {first['msg']})"
+            ) from None
         meta, new = reply.meta_info, len(reply.output_ids)
         if meta.id != request["rid"]:
-            raise Fault("gave the reply to another request")
+            raise RetryableError("gave the reply to another request")
         if meta.finish_reason.type not in ("stop", "length"):
-            raise Fault(f"gave a request up ({source.quote(meta.finish_reason.message)})")
+            raise RetryableError(f"gave a request up ({source.quote(meta.finish_reason.message)})")
         if meta.prompt_tokens != len(request["input_ids"]):
-            raise Fault(f"read {meta.prompt_tokens:,} of {len(request['input_ids']):,} tokens")
+            raise RetryableError(
+                f"read {meta.prompt_tokens:,} of {len(request['input_ids']):,} tokens"
+            )
         if (
             new != meta.completion_tokens
             or not 0 < new <= request["sampling_params"]["max_new_tokens"]
         ):
-            raise Fault(
+            raise RetryableError(
                 f"gave {new:,} new tokens, which fits neither the request nor its own count"
             )
         return reply
@@ -74,9 +80,9 @@ class Reply(BaseModel):
         """Return the best ids and their log-probabilities for each new token, [tokens, count]."""
         rows = self.meta_info.output_top_logprobs
         if len(rows) != len(self.output_ids) or any(len(row) != count for row in rows):
-            raise Fault(f"did not give {count} log-probabilities for each new token")
+            raise RetryableError(f"did not give {count} log-probabilities for each new token")
         if any(entry[1] >= vocab_size for row in rows for entry in row):
-            raise Fault("gave a token id outside the vocabulary")
+            raise RetryableError("gave a token id outside the vocabulary")
         ids = np.array([[entry[1] for entry in row] for row in rows], np.int64)
         values = np.array([[entry[0] for entry in row] for row in rows], np.float64)
         # A probability that underflowed arrives as the lowest float.
@@ -85,11 +91,11 @@ class Reply(BaseModel):
 
 @dataclass(frozen=True)
 class JsonStates:
-    """Where a reply's rows lie in its text. Python floats would take 32 bytes a value."""
+    """The offsets of the hidden states' rows in a reply. Parsed, a value would take 32 bytes."""
 
     body: bytearray
     spans: list[tuple[int, int]]
-    #: The reply without them.
+    #: The reply without those rows.
     rest: bytearray
 
     @classmethod
@@ -110,4 +116,4 @@ class JsonStates:
             with np.errstate(over="ignore"):
                 return np.array(pydantic_core.from_json(self.body[start:end]), np.float32)
         except (ValueError, TypeError):
-            raise Fault("gave states that are not rows of numbers") from None
+            raise RetryableError("gave states that are not rows of numbers") from None

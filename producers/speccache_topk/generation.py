@@ -1,4 +1,4 @@
-"""Drawing answers for a batch, and recording the rows that each token was drawn from."""
+"""Samples answers for a batch, and records the top-k rows that each token was drawn from."""
 
 import hashlib
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +15,7 @@ from speccache_topk.scoring import Scorer
 
 #: Gets the tokens just drawn, [B], or None at first. Returns the next logits, [B, vocabulary].
 Step = Callable[[torch.Tensor | None], torch.Tensor]
-_SPOILT = -1
+_INVALID = -1
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,21 @@ class Sampler:
         """
         steps = max(prompt.max_new_tokens for prompt in prompts)
         logits = step(None)
-        chances = np.stack([self._chances(prompt, steps) for prompt in prompts], axis=1)
+        uniforms = np.stack([self._uniforms(prompt, steps) for prompt in prompts], axis=1)
         chunk = max(1, CHUNK_LOGITS // logits.shape[-1])
         drawn: list[list[int]] = [[] for _ in prompts]
         unfinished = set(range(len(prompts)))
         recorded: list[list[torch.Tensor]] = []
-        for chance in torch.from_numpy(chances).to(logits.device):
+        for uniform in torch.from_numpy(uniforms).to(logits.device):
             parts = logits.split(chunk)
-            tokens = torch.cat(list(map(self._draw, parts, chance.split(chunk))))
+            tokens = torch.cat(list(map(self._draw, parts, uniform.split(chunk))))
             if scorer is not None:
                 recorded.append(list(map(torch.cat, zip(*map(scorer.rows, parts), strict=True))))
             for number, token in enumerate(tokens.tolist()):
                 if number in unfinished:
                     drawn[number].append(token)
                     is_full = len(drawn[number]) == prompts[number].max_new_tokens
-                    if is_full or token in stop_ids or token == _SPOILT:
+                    if is_full or token in stop_ids or token == _INVALID:
                         unfinished.remove(number)
             if not unfinished:
                 break
@@ -73,17 +73,17 @@ class Sampler:
             rows = Rows(*(part[number, : len(ids)] for part in by_sample)) if by_sample else None
             return Answer(ids, "stop" if ids[-1] in stop_ids else "length", rows)
 
-        return [None if ids[-1] == _SPOILT else answer(n, ids) for n, ids in enumerate(drawn)]
+        return [None if ids[-1] == _INVALID else answer(n, ids) for n, ids in enumerate(drawn)]
 
-    def _draw(self, logits: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
+    def _draw(self, logits: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
         rows = self.policy.rows(logits)
         mass = rows.logprobs.double().exp().cumsum(-1)
         # Scaled by the whole mass, so that rounding can never reach an empty slot.
-        slots = (mass <= chance[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
-        return rows.ids.gather(-1, slots)[:, 0].masked_fill(mass[:, -1].isnan(), _SPOILT)
+        slots = (mass <= uniform[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
+        return rows.ids.gather(-1, slots)[:, 0].masked_fill(mass[:, -1].isnan(), _INVALID)
 
-    def _chances(self, prompt: Prompt, count: int) -> np.ndarray:
-        """A number in [0, 1) for each step. They belong to the sample: not to its rank or batch."""
+    def _uniforms(self, prompt: Prompt, count: int) -> np.ndarray:
+        """Return a number in [0, 1) for each step, deterministic whatever the rank or batch."""
         key = f"{self.seed} {prompt.id} ".encode() + prompt.input_ids.astype("<i8").tobytes()
         words = np.frombuffer(hashlib.shake_128(key).digest(8 * count), "<u8")
         return np.asarray((words >> np.uint64(11)) / 2**53)

@@ -1,4 +1,4 @@
-"""From logits to top-k rows."""
+"""Turns logits into top-k rows of token ids and log-probabilities."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, Self
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """What serving samples from: temperature, top-k, renormalise, top-p, renormalise."""
+    """The sampling distribution: temperature, then top-k, then top-p, each renormalised."""
 
     top_k: int | None
     _: KW_ONLY
@@ -35,7 +35,7 @@ class Policy:
 
     def rows(self, logits: torch.Tensor) -> Rows:
         ids, best = best_first(logits, self.top_k or logits.shape[-1])
-        # A NaN sorts first, and so spoils its whole row.
+        # A NaN sorts first, and so makes its whole row NaN.
         shifted = best - best[:, :1]
         if self.temperature == 0:
             shifted[:, 1:] = -torch.inf
@@ -50,7 +50,7 @@ class Policy:
 
 
 def raw_rows(logits: torch.Tensor, top_k: int) -> Rows:
-    """The best of the log-softmax over all of `logits`, not renormalised."""
+    """Return the top k of the log-softmax over all of `logits`, without renormalising."""
     ids, _ = best_first(logits, top_k)
     return Rows(ids, logits.log_softmax(-1, dtype=torch.float32).gather(-1, ids))
 

@@ -97,4 +97,4 @@ def servers(stage):
 @pytest.fixture(autouse=True)
 def api_key(monkeypatch):
     monkeypatch.setenv("SGLANG_API_KEY", API_KEY)
-    monkeypatch.setattr("speccache_sglang.pool._FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("speccache_server.pool._FIRST_PAUSE_SECONDS", 0.01)

@@ -133,7 +133,7 @@ def test_a_passing_fault_is_asked_again_under_a_new_key(job, fake, capture, tran
 
     fake.spoil = spoil
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("speccache_sglang.pool._FIRST_PAUSE_SECONDS", 0)
+        patch.setattr("speccache_server.pool._FIRST_PAUSE_SECONDS", 0)
         assert_agree(capture(transport=transport, retries=len(faults)), job[1])
     assert len({request["extra_key"] for request in fake.requests}) == SAMPLES + len(faults)
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from speccache_sglang.connection import Fault
+from speccache_server import RetryableError, SpoolFolder
 from speccache_sglang.launch import SERVER_FILES
 from speccache_sglang.server.speccache_hook import PROTOCOL, make_hook
-from speccache_sglang.spool import Spool, collect
+from speccache_sglang.spool_files import collect
 from tests.sglang.checks import files_in
 from tests.sglang.fake import run_hook
 from tests.support.commands import python
@@ -22,7 +22,7 @@ WIDTH = 3 * 8 + 4
 
 @pytest.fixture
 def spool(tmp_path):
-    spool = Spool(tmp_path)
+    spool = SpoolFolder(tmp_path)
     yield spool
     spool.close()
     assert list(tmp_path.iterdir()) == []
@@ -59,7 +59,7 @@ def test_of_several_ranks_one_writes_each_chunk(tmp_path, spool, device):
         for rank, start, stop in ((1, 0, 4), (1, 4, 6), (0, 4, 6)):
             send(ranks[rank], name, start, stop, device)
         assert first.stat().st_ino == inode
-        rows = asyncio.run(collect(folder, 6, WIDTH, patience=0))
+        rows = asyncio.run(collect(folder, 6, WIDTH, timeout=0))
     assert torch.equal(rows[:, :24], STATES.flatten(1))
     assert torch.equal(rows[:, 24:27].long() @ torch.tensor([65_536, 256, 1]), IDS)
 
@@ -78,8 +78,8 @@ def test_files_that_are_not_the_whole_sample_are_refused(tmp_path, spool, chunks
             send(hook_of(tmp_path), name, start, stop)
         for file in folder.glob("*.bfloat16") if cut else ():
             file.write_bytes(file.read_bytes()[:-2])
-        with pytest.raises(Fault, match=message):
-            asyncio.run(collect(folder, 6, WIDTH, patience=0))
+        with pytest.raises(RetryableError, match=message):
+            asyncio.run(collect(folder, 6, WIDTH, timeout=0))
 
 
 def test_the_hook_writes_only_where_a_client_waits(tmp_path, spool):
@@ -93,14 +93,14 @@ def test_the_hook_writes_only_where_a_client_waits(tmp_path, spool):
 
 def test_the_files_of_a_killed_client_go_and_those_of_a_living_one_stay(tmp_path):
     code = (
-        "import pathlib, sys, time; from speccache_sglang.spool import Spool\n"
-        "with (spool := Spool(pathlib.Path(sys.argv[1]))).request() as (name, _):\n"
+        "import pathlib, sys, time; from speccache_server import SpoolFolder\n"
+        "with (spool := SpoolFolder(pathlib.Path(sys.argv[1]))).request() as (name, _):\n"
         "    print(name, flush=True); time.sleep(600)"
     )
     (tmp_path / "notes.lock").write_text("someone else's")
     with python("-c", code, tmp_path) as client:
         send(hook_of(tmp_path), client.stdout.readline().strip(), 0, 6)
-        Spool(tmp_path).close()
+        SpoolFolder(tmp_path).close()
         assert len(list(tmp_path.rglob("*.bfloat16"))) == 1
-    Spool(tmp_path).close()
+    SpoolFolder(tmp_path).close()
     assert [path.name for path in tmp_path.iterdir()] == ["notes.lock"]

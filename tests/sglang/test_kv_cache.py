@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import speccache
-from speccache_sglang import pool
+from speccache_server import pool
 from tests.sglang.checks import assert_agree
 from tests.sglang.test_faults import SAMPLES, be_busy, capture, fake, job  # noqa: F401
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import speccache
-from speccache_sglang.connection import Connection
+from speccache_server import ServerConnection
 from tests.sglang.checks import assert_agree, files_in, row_errors
 from tests.sglang.conftest import API_KEY, LAYERS, SMOL
 from tests.support.caches import REPOSITORY
@@ -83,15 +83,15 @@ def test_repeated_and_shared_prefixes_lose_no_row(servers, capture, tmp_path, tr
 
 @both_transports
 def test_rows_that_the_radix_cache_drops_are_noticed(capture, tmp_path, monkeypatch, transport):
-    generate = Connection.generate
+    post = ServerConnection.post
 
-    def with_one_key(self, request, max_bytes):
+    def with_one_key(self, route, request, max_bytes):
         is_sample = len(request["input_ids"]) == 40
-        return generate(
-            self, request | {"extra_key": str(tmp_path)} if is_sample else request, max_bytes
+        return post(
+            self, route, request | {"extra_key": str(tmp_path)} if is_sample else request, max_bytes
         )
 
-    monkeypatch.setattr(Connection, "generate", with_one_key)
+    monkeypatch.setattr(ServerConnection, "post", with_one_key)
     data = save_tokens(tmp_path / "rows.jsonl", [[*range(10, 49), 5], [*range(10, 49), 6]])
     with pytest.raises(speccache.CaptureError, match="gave 1 rows of states for 40 tokens"):
         capture("dense", data=data, options={"transport": transport, "concurrency": 1})
@@ -107,12 +107,12 @@ def test_chunked_prefill_loses_no_row_in_files(capture):
 def test_rows_that_chunked_prefill_drops_from_json_are_noticed(capture, monkeypatch):
     with pytest.raises(speccache.PreflightError, match="start it with --chunked-prefill-size -1"):
         capture("chunked", options={"transport": "json"})
-    info = Connection.info
+    get = ServerConnection.get
 
     async def hiding_the_chunks(self, route):
-        return await info(self, route) | {"chunked_prefill_size": -1}
+        return await get(self, route) | {"chunked_prefill_size": -1}
 
-    monkeypatch.setattr(Connection, "info", hiding_the_chunks)
+    monkeypatch.setattr(ServerConnection, "get", hiding_the_chunks)
     with pytest.raises(speccache.CaptureError, match="rows of states for"):
         capture("chunked", options={"transport": "json", "retries": 1, "concurrency": 1})
 
@@ -124,12 +124,12 @@ def test_a_sample_as_long_as_the_context_fits_the_printed_command(capture, tmp_p
 
 
 def test_a_sample_past_the_servers_limit_is_never_sent(servers, capture, tmp_path, monkeypatch):
-    info = Connection.info
+    get = ServerConnection.get
 
     async def shorter(self, route):
-        return await info(self, route) | {"max_req_input_len": 100}
+        return await get(self, route) | {"max_req_input_len": 100}
 
-    monkeypatch.setattr(Connection, "info", shorter)
+    monkeypatch.setattr(ServerConnection, "get", shorter)
     data = save_tokens(tmp_path / "rows.jsonl", [[5] * 100])
     with pytest.raises(speccache.PreflightError, match="Or give --max-length 99"):
         capture("dense", data=data)

@@ -46,7 +46,7 @@ def after(words, flag, count=1):
         ("--fields prenorm", "Leave prenorm out"),
         ("--layers 0,3", "Choose --layers from 0 to 2"),
         ("--layers -1,1", "Choose --layers from 0 to 2"),
-        ("--engine-option pack=false", "This engine takes: transport"),
+        ("--engine-option pack=false", "This engine takes: concurrency"),
         ("--fields topk --engine-option store_head=false", "needs the head"),
         ("--url localhost:30000", "bare address"),
         ("--url http://127.0.0.1:99999", "bare address"),

@@ -1,4 +1,4 @@
-"""A server's own settings, held against what a capture needs."""
+"""Checks a server's settings against what a capture requires."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from typing import Any
 from speccache import CaptureSettings, SpeccacheError
 from speccache_forward import StoredTarget
 from speccache_sglang.kv_cache import kv_flag
-from speccache_sglang.launch import CONTEXT_MARGIN, HOOK_NAME, Needs
+from speccache_sglang.launch import CONTEXT_MARGIN, HOOK_NAME, Requirements
 from speccache_sglang.server.speccache_hook import PROTOCOL
 
 TESTED_VERSION = "1.0.1"
@@ -32,8 +32,8 @@ _MUST_BE_OFF: dict[str, tuple[Any, ...]] = {
 
 
 @dataclass(frozen=True)
-class Facts:
-    """All that is kept of a server's settings, which also hold its API key."""
+class ServerInfo:
+    """The settings that a capture uses. The rest is dropped, since it holds the API key."""
 
     version: str
     #: The aux layers of a row: ascending, in whatever order the server was given them.
@@ -45,11 +45,14 @@ class Facts:
     lacks_for_json: str
 
 
-def read_facts(info: Mapping[str, Any], model: Mapping[str, Any]) -> Facts:
+def read_server_info(info: Mapping[str, Any], model: Mapping[str, Any]) -> ServerInfo:
     spool = (_hook_config(info) or {}).get("spool")
-    lacks = ["--chunked-prefill-size -1"] * ((info.get("chunked_prefill_size") or -1) > 0)
-    lacks += ["--enable-return-hidden-states"] * (info.get("return_hidden_states_mode") != "full")
-    return Facts(
+    lacks = []
+    if (info.get("chunked_prefill_size") or -1) > 0:
+        lacks.append("--chunked-prefill-size -1")
+    if info.get("return_hidden_states_mode") != "full":
+        lacks.append("--enable-return-hidden-states")
+    return ServerInfo(
         version=str(info["version"]),
         layers=tuple(sorted(info.get("return_aux_hidden_state_layer_ids") or ())),
         spool=Path(spool) if spool else None,
@@ -59,8 +62,10 @@ def read_facts(info: Mapping[str, Any], model: Mapping[str, Any]) -> Facts:
     )
 
 
-def misfits(needs: Needs, info: Mapping[str, Any], model: Mapping[str, Any]) -> Iterator[str]:
-    """Yield each thing that is wrong with the server, and the flag that mends it."""
+def mismatches(
+    needs: Requirements, info: Mapping[str, Any], model: Mapping[str, Any]
+) -> Iterator[str]:
+    """Yield each thing that is wrong with the server, and the flag that fixes it."""
     version, options = str(info.get("version")), needs.options
     if (
         version.split(".")[:2] != TESTED_VERSION.split(".")[:2]
@@ -72,21 +77,22 @@ def misfits(needs: Needs, info: Mapping[str, Any], model: Mapping[str, Any]) -> 
             "allow_untested_version=true and check with `speccache validate --teacher`."
         )
         return
-    if fault := model_misfit(needs.target, model, options.server_model):
+    if problem := model_mismatch(needs.target, model, options.server_model):
         yield (
-            f"{fault} Start it with --model-path {shlex.quote(needs.model_path)}. If it has a copy "
-            "of the same files under another path, name that in --engine-option server_model=PATH."
+            f"{problem} Start it with --model-path {shlex.quote(needs.model_path)}. If it has a "
+            "copy of the same files under another path, name that in --engine-option "
+            "server_model=PATH."
         )
     checkpoint, revision = needs.target.checkpoint, info.get("revision") or "main"
     is_from_hub = checkpoint.revision and model["model_path"] == checkpoint.location
     if is_from_hub and revision not in needs.revisions:
         yield f"It serves the revision {revision}. Start it with --revision {checkpoint.revision}."
-    yield from _arithmetic_misfits(needs, info, model)
-    yield from _capture_misfits(needs, info)
+    yield from _numeric_mismatches(needs, info, model)
+    yield from _capture_mismatches(needs, info)
     for name, also_off in _MUST_BE_OFF.items():
         if info.get(name) and info[name] not in also_off:
-            yield f"It would spoil the capture with --{name.replace('_', '-')}. Leave that out."
-    longest = read_facts(info, model).longest_prompt
+            yield f"It would corrupt the capture with --{name.replace('_', '-')}. Leave that out."
+    longest = read_server_info(info, model).longest_prompt
     if needs.length_is_given and (needs.max_length or 0) > longest:
         yield f"{too_short(longest, needs.max_length or 0)} Or give --max-length {longest}."
 
@@ -104,25 +110,25 @@ def wrong_dtype(served: str, wanted: str) -> str:
     )
 
 
-def model_misfit(target: StoredTarget, model: Mapping[str, Any], alias: str | None) -> str | None:
+def model_mismatch(target: StoredTarget, model: Mapping[str, Any], alias: str | None) -> str | None:
     """Compare by content where the server's folder can be read here, and else by name."""
     ours, path = target.checkpoint, str(model["model_path"])
-    fault = f"It serves {path}, which is not --model {ours.name}."
+    problem = f"It serves {path}, which is not --model {ours.name}."
     if model.get("model_type") not in (None, target.info.model_type, ours.config.get("model_type")):
-        return fault
+        return problem
     if not (Path(path).is_absolute() and Path(path, "config.json").is_file()):
-        return None if Path(path) in (Path(ours.location), Path(alias or ours.name)) else fault
+        return None if Path(path) in (Path(ours.location), Path(alias or ours.name)) else problem
     if Path(path).resolve() == Path(ours.location).resolve():
         return None
     try:
         theirs = StoredTarget(CaptureSettings(model=path, data=("unused",), out="unused"))
-        return None if theirs.content() == target.content() else fault
+        return None if theirs.content() == target.content() else problem
     except SpeccacheError:
-        return fault
+        return problem
 
 
-def _arithmetic_misfits(
-    needs: Needs, info: Mapping[str, Any], model: Mapping[str, Any]
+def _numeric_mismatches(
+    needs: Requirements, info: Mapping[str, Any], model: Mapping[str, Any]
 ) -> Iterator[str]:
     target = needs.target
     # What "auto" came to shows in the first reply.
@@ -146,7 +152,7 @@ def _arithmetic_misfits(
         )
 
 
-def _capture_misfits(needs: Needs, info: Mapping[str, Any]) -> Iterator[str]:
+def _capture_mismatches(needs: Requirements, info: Mapping[str, Any]) -> Iterator[str]:
     served = info.get("return_aux_hidden_state_layer_ids") or ()
     method = str(info.get("aux_hidden_state_capture") or "").upper()
     if needs.layers and not set(needs.layers) <= set(served):

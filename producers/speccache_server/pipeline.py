@@ -12,8 +12,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Pipeline:
-    """An event loop in a thread. Unlike a pool of threads, it can drop its requests at once."""
+class RequestPipeline:
+    """An event loop in a thread. Unlike a pool of threads, it can cancel its requests at once."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -33,8 +33,12 @@ class Pipeline:
         *,
         share: Callable[[Item], float],
     ) -> Iterator[Result]:
-        """Those begun and not yet taken have shares that sum to at most 1, or one goes alone."""
-        begun: deque[tuple[Future[Result], float]] = deque()
+        """Yield the results in order, with backpressure.
+
+        The shares of the items that have started and not been yielded sum to at most 1. An item
+        with a larger share runs alone.
+        """
+        pending: deque[tuple[Future[Result], float]] = deque()
         used = 0.0
 
         async def tracked(item: Item) -> Result:
@@ -43,19 +47,19 @@ class Pipeline:
 
         for item in items:
             needed = share(item)
-            while begun and (used + needed > 1 or begun[0][0].done()):
-                used -= begun[0][1]
-                yield begun.popleft()[0].result()
-            begun.append((asyncio.run_coroutine_threadsafe(tracked(item), self._loop), needed))
+            while pending and (used + needed > 1 or pending[0][0].done()):
+                used -= pending[0][1]
+                yield pending.popleft()[0].result()
+            pending.append((asyncio.run_coroutine_threadsafe(tracked(item), self._loop), needed))
             used += needed
-        while begun:
-            yield begun.popleft()[0].result()
+        while pending:
+            yield pending.popleft()[0].result()
 
     def close(self, last: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Cancel all work, and then run `last`."""
 
         async def end() -> None:
-            # Ours first, so that the HTTP library can wind up the tasks that it has made.
+            # Our tasks go first, so that the HTTP library can finish the tasks that it has made.
             await _cancel(set(self._tasks))
             await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
             await self._loop.shutdown_default_executor()

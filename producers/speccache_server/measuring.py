@@ -1,12 +1,11 @@
-"""Timing a server's answers, and adding up what its draft achieved."""
+"""Benchmarks running servers: their speed, and the accepted length of their drafts."""
 
 import asyncio
-import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,18 +13,16 @@ from speccache import CaptureError, CaptureSettings, Prompt, Reporter, UsageErro
 from speccache.plugin import parse_option_value
 from speccache_forward import StoredTarget
 from speccache_prompts import make_source
-from speccache_sglang.connection import Connection, Fault, parse_urls
-from speccache_sglang.inspection import model_misfit
-from speccache_sglang.replies import Reply
+from speccache_server.connection import RetryableError, ServerApi, ServerConnection
 
 _WARM_UP_TOKENS = 8
-_REPLY_BYTES_PER_TOKEN = 1024
 
 
-@dataclass(frozen=True)
-class _Server:
+class BenchmarkClient(Protocol):
+    """An engine's requests to one server, and what that server says about itself."""
+
     url: str
-    model: dict[str, Any]
+    model_path: str
     #: The speculative algorithm, if any.
     draft: str | None
     #: The most drafted tokens that a verify step can accept.
@@ -33,30 +30,62 @@ class _Server:
     #: The most tokens of a prompt and its answer.
     longest: int
 
+    def model_problem(self, target: StoredTarget) -> str | None:
+        """Return a sentence that says so if the server runs another model."""
+
+    async def generate(
+        self,
+        connection: ServerConnection,
+        input_ids: list[int],
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        stop_ids: Sequence[int],
+    ) -> list[int]:
+        """Return the new tokens. The server's prefix cache must not speed the request up."""
+
+    async def count_steps(self, connection: ServerConnection) -> Counter[int]:
+        """Return the verify steps so far, by the number of drafted tokens that each accepted."""
+
+
+_Describe = Callable[[ServerConnection], Awaitable[BenchmarkClient]]
+
 
 @dataclass(frozen=True)
 class _Load:
     prompts: Sequence[Prompt]
-    sampling: dict[str, Any]
+    temperature: float
+    stop_ids: Sequence[int]
     concurrency: int
-    timeout: float
 
 
 def compare_servers(
-    given: dict[str, Any], concurrency: int, timeout: float, reporter: Reporter
+    api: ServerApi,
+    describe: _Describe,
+    given: dict[str, Any],
+    *,
+    concurrency: int,
+    timeout: float,
+    reporter: Reporter,
 ) -> dict[str, Any]:
-    """Return the report. Its top level is that of the last server: the one with a draft, if any."""
-    urls = parse_urls(given["url"])
+    """Return the report. Its top level is that of the last server: the one with a draft, if any.
+
+    `given` holds the values of `speccache benchmark`'s flags that are also capture settings.
+    """
+    urls = api.parse_urls(given["url"])
     if len(urls) > 2:
         raise UsageError("Give --url once, or twice to compare two servers.")
-    servers = [asyncio.run(_describe(url, timeout)) for url in urls]
+    servers = [
+        asyncio.run(_describe(describe, ServerConnection(url, api, timeout))) for url in urls
+    ]
     servers.sort(key=lambda server: server.draft is not None)
     prompts, stop_ids = _read_prompts(given, servers, reporter)
-    sampling = {"temperature": given["temperature"], "stop_token_ids": list(stop_ids)}
-    load = _Load(prompts, sampling, concurrency, timeout)
-    reports, answers = zip(
-        *(asyncio.run(_measure(s, load, reporter)) for s in servers), strict=True
-    )
+    load = _Load(prompts, given["temperature"], stop_ids, concurrency)
+    measured = [
+        asyncio.run(_measure(server, ServerConnection(server.url, api, timeout), load, reporter))
+        for server in servers
+    ]
+    reports, answers = zip(*measured, strict=True)
     comparison: dict[str, Any] = dict.fromkeys(("baseline", "speedup", "equal_answers"))
     if len(servers) == 2:
         comparison["baseline"] = servers[0].url
@@ -66,26 +95,19 @@ def compare_servers(
     return {**reports[-1], "concurrency": concurrency, **comparison, "servers": reports}
 
 
-async def _describe(url: str, timeout: float) -> _Server:
-    connection = Connection(url, timeout)
+async def _describe(describe: _Describe, connection: ServerConnection) -> BenchmarkClient:
     try:
-        info, model = await connection.info("/server_info"), await connection.info("/model_info")
-        draft = info.get("speculative_algorithm")
-        depth = (info.get("speculative_num_draft_tokens") or 1) - 1
-        if "EAGLE" in str(draft):
-            depth = min(depth, info["speculative_num_steps"])
-        model["model_path"] = str(model["model_path"])
-        return _Server(url, model, draft, depth, int(info["max_req_input_len"]) - 1)
-    except Fault as fault:
-        raise CaptureError(f"The server at {url} {fault}. Start it, or check --url.") from None
-    except (KeyError, TypeError, ValueError):
-        raise connection.stranger("/server_info") from None
+        return await describe(connection)
+    except RetryableError as error:
+        raise CaptureError(
+            f"The server at {connection.url} {error}. Start it, or check --url."
+        ) from None
     finally:
         await connection.close()
 
 
 def _read_prompts(
-    given: dict[str, Any], servers: Sequence[_Server], reporter: Reporter
+    given: dict[str, Any], servers: Sequence[BenchmarkClient], reporter: Reporter
 ) -> tuple[list[Prompt], Sequence[int]]:
     if given["trust_remote_code"] and given["model"] is None:
         raise UsageError(
@@ -97,7 +119,7 @@ def _read_prompts(
     settings = CaptureSettings.parse(
         given
         | {
-            "model": given["model"] or servers[0].model["model_path"],
+            "model": given["model"] or servers[0].model_path,
             "template_options": {key: parse_option_value(value) for key, _, value in options},
             "max_length": min(server.longest for server in servers),
             "generate": True,
@@ -113,9 +135,10 @@ def _read_prompts(
             f"The server's model cannot be read here, so name it with --model. {error}"
         ) from None
     for server in servers:
-        # A path that cannot be read here is taken at the user's word.
-        if fault := model_misfit(target, server.model, server.model["model_path"]):
-            raise UsageError(f"The server at {server.url} does not fit. {fault} Serve that model.")
+        if problem := server.model_problem(target):
+            raise UsageError(
+                f"The server at {server.url} does not fit. {problem} Serve that model."
+            )
     source = make_source(settings, target.info)
     source.identify({})
     entries = list(source.read(reporter))
@@ -128,23 +151,20 @@ def _read_prompts(
 
 
 async def _measure(
-    server: _Server, load: _Load, reporter: Reporter
+    server: BenchmarkClient, connection: ServerConnection, load: _Load, reporter: Reporter
 ) -> tuple[dict[str, Any], list[list[int]]]:
-    connection = Connection(server.url, load.timeout)
     waiting = iter(enumerate(load.prompts))
-    replies: dict[int, Reply] = {}
+    replies: dict[int, list[int]] = {}
     latencies: list[float] = []
 
-    async def ask(prompt: Prompt, count: int) -> Reply:
-        request = {
-            "rid": secrets.token_hex(16),
-            "input_ids": prompt.input_ids.tolist(),
-            "sampling_params": load.sampling | {"max_new_tokens": count},
-            # What an earlier run left in the prefix cache must not speed this one up.
-            "extra_key": secrets.token_hex(8),
-        }
-        body = await connection.generate(request, (count + 1024) * _REPLY_BYTES_PER_TOKEN)
-        return Reply.parse(body, request, connection)
+    async def ask(prompt: Prompt, count: int) -> list[int]:
+        return await server.generate(
+            connection,
+            prompt.input_ids.tolist(),
+            max_new_tokens=count,
+            temperature=load.temperature,
+            stop_ids=load.stop_ids,
+        )
 
     async def client() -> None:
         for number, prompt in waiting:
@@ -155,20 +175,21 @@ async def _measure(
 
     try:
         await ask(load.prompts[0], min(_WARM_UP_TOKENS, load.prompts[0].max_new_tokens))
+        earlier_steps = await server.count_steps(connection)
         start = time.perf_counter()
         async with asyncio.TaskGroup() as clients:
             for _ in range(load.concurrency):
                 clients.create_task(client())
         seconds = time.perf_counter() - start
-        acceptance = _acceptance(list(replies.values()), server.depth)
-    except* (Fault, CaptureError) as errors:
+        steps = await server.count_steps(connection) - earlier_steps
+    except* (RetryableError, CaptureError) as errors:
         first = errors.exceptions[0]
-        if isinstance(first, Fault):
+        if isinstance(first, RetryableError):
             first = CaptureError(f"The server at {server.url} {first}. See its log.")
         raise first from None
     finally:
         await connection.close()
-    answers = [replies[number].output_ids for number in range(len(replies))]
+    answers = [replies[number] for number in range(len(replies))]
     tokens = sum(map(len, answers))
     return {
         "url": server.url,
@@ -181,19 +202,11 @@ async def _measure(
             "mean": float(np.mean(latencies)),
             **{f"p{n}": float(np.percentile(latencies, n)) for n in (50, 90, 99)},
         },
-        **acceptance,
+        **_acceptance(steps, server.depth),
     }, answers
 
 
-def _acceptance(replies: Sequence[Reply], depth: int) -> dict[str, Any]:
-    """SGLang's own spec_accept_length also counts the token of the prefill, and so flatters."""
-    steps_accepting: Counter[int] = Counter()
-    for meta in (reply.meta_info for reply in replies):
-        counts = dict(enumerate(meta.spec_correct_drafts_histogram))
-        totals = sum(counts.values()), sum(drafts * steps for drafts, steps in counts.items())
-        if totals != (meta.spec_verify_ct, meta.spec_num_correct_drafts):
-            raise Fault("gave speculative counters that contradict each other")
-        steps_accepting.update(counts)
+def _acceptance(steps_accepting: Counter[int], depth: int) -> dict[str, Any]:
     steps = steps_accepting.total()
     accepted = sum(drafts * count for drafts, count in steps_accepting.items())
     by_position = [
