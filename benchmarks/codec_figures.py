@@ -205,8 +205,8 @@ def plot(results: list[Figures], title: str, file: Path) -> None:
             continue
         color = "tab:blue" if result.read else "tab:gray"
         axes.plot(result.tvd, result.ratio, "o", color=color)
-        place = (result.tvd, result.ratio)
-        axes.annotate(result.name, place, (6, -7), textcoords="offset points", color=color)
+        point = (result.tvd, result.ratio)
+        axes.annotate(result.name, point, (6, -7), textcoords="offset points", color=color)
     axes.set(title=title, xlabel="Mean TVD of the next-token distribution", ylabel="Times smaller")
     axes.margins(x=0.15)
     axes.set(xlim=(-0.001, None), ylim=(1, None))

@@ -8,7 +8,6 @@ bytes of real tokens' hidden states, in wall time, so run it on a quiet machine.
 
 import argparse
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
@@ -16,13 +15,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import synthetic
-from measuring import peak_bytes
+from measuring import in_new_process, peak_bytes
 
 import speccache
 from speccache import Dataset, Loader
@@ -115,7 +113,8 @@ def compare_peer(
     with tempfile.TemporaryDirectory(dir=cache.parent) as folder:
         command = [options.peer_python, Path(__file__).with_name("peer_readers.py"), peer, cache]
         command += [folder, "--workers", *workers]
-        command += ["--checkout", options.deepspec] * is_deepspec
+        if is_deepspec:
+            command += ["--checkout", options.deepspec]
         result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if result.returncode:
         return row(f"warm, {name}", "failed", result.stderr.strip().rpartition("\n")[2])
@@ -124,7 +123,7 @@ def compare_peer(
         return row(f"warm, {name}", "not run", found["absent"])
     for batch_size, (seconds, best) in found.items():
         batch, theirs = f"batch {batch_size}", size / 1e9 / seconds
-        label = f"{name}, {best} workers" + " (its best)" * is_deepspec
+        label = f"{name}, {best} workers" + (" (its best)" if is_deepspec else "")
         rate_row(f"warm, {batch}", ours[batch], label, theirs, 3 if is_deepspec else None)
 
 
@@ -137,8 +136,7 @@ def _cost(work: Work) -> tuple[float, float]:
 
 def cost(work: Callable[..., object], *arguments: Any) -> tuple[float, float]:
     """Return the seconds and peak megabytes of a call in a new process, beyond its imports."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_cost, partial(work, *arguments)).result()
+    return in_new_process(_cost, partial(work, *arguments))
 
 
 def first_sample(cache: Path) -> None:

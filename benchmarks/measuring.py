@@ -1,16 +1,22 @@
-"""Timing a capture in processes of its own, from its first sample to its manifest."""
+"""Measures time and peak memory in new processes."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import speccache
 
 
 class Stopwatch(speccache.Reporter):
+    """Starts at a capture's first sample."""
+
     started: tuple[float, float] | None = None
 
     def progress(self, stage: str, done: int, total: int | None, unit: str) -> None:
@@ -30,6 +36,11 @@ def measure_capture(ranks: int = 1, **settings: object) -> dict[str, float]:
     if any(process.returncode for process in processes):
         raise SystemExit("A capture failed.")
     return dict(json.loads(outputs[0]))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def peak_bytes() -> int:

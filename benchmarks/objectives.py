@@ -7,19 +7,16 @@ Exits with 1 if a loss takes over a quarter of their peak, or differs from them.
 """
 
 import argparse
-import multiprocessing
-import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from measuring import in_new_process, peak_bytes
 
 import speccache
 from speccache.plugin import HeadInfo, TargetInfo
@@ -91,7 +88,8 @@ def measure(folder: Path, kind: str, chunked: bool, num_samples: int, device: st
     loss.backward()
     seconds = clock(device) - start
     values = [tensor.detach().cpu().numpy() for tensor in (loss, states.grad, head.weight.grad)]
-    return Result(peak_bytes(device), seconds, values)
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak_bytes()
+    return Result(peak, seconds, values)
 
 
 def clock(device: str) -> float:
@@ -100,18 +98,6 @@ def clock(device: str) -> float:
         return time.process_time()
     torch.cuda.synchronize()
     return time.perf_counter()
-
-
-def peak_bytes(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated()
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main() -> int:

@@ -1,7 +1,7 @@
 """What speculative decoding would accept, from the target's cached answers and without the target.
 
 A draft never changes what the target writes. Given an answer, the token drafted for one of its
-places was accepted with the chance min(1, q / p), where q and p are the draft's and the target's
+positions was accepted with the chance min(1, q / p), where q and p are the draft's and the target's
 probabilities of the answer's token. When greedy that is 0 or 1, and the counts are exactly those of
 `speccache evaluate`. When sampling they are its expectation.
 """
@@ -38,20 +38,20 @@ def _chances(draft: DraftModel, sample: Sample, policy: Policy, max_new_tokens: 
     anchors = sample["loss_mask"].nonzero()[:max_new_tokens][:-1]
     if not len(anchors):
         return torch.zeros(0, draft.draft_tokens)
-    places = anchors + 1 + torch.arange(draft.draft_tokens)
-    exists, places = places < len(ids), places.clamp(max=len(ids) - 1).flatten()
+    positions = anchors + 1 + torch.arange(draft.draft_tokens)
+    exists, positions = positions < len(ids), positions.clamp(max=len(ids) - 1).flatten()
     if isinstance(draft, DSpark):
         logits = draft.logits(*draft(ids[None], sample["aux_hidden"][None], anchors.T))
     elif isinstance(draft, Eagle3):
         logits = draft.lm_head(draft(ids[None], sample["aux_hidden"][None])[0, anchors[:, 0] - 1])
     else:
-        logits = draft(ids[None])[0, places - 1, :, : len(draft.tokenizer)]
+        logits = draft(ids[None])[0, positions - 1, :, : len(draft.tokenizer)]
     columns, logprobs = policy.rows(logits.flatten(0, -2))
     token_ids = draft.token_ids()[columns] if draft.target_layers else columns
-    chances = _probability(ids[places], token_ids, logprobs)
+    chances = _probability(ids[positions], token_ids, logprobs)
     if policy.temperature:
-        rows = (sample[name][places - 1] for name in ("topk_ids", "topk_logprobs"))
-        chances /= _probability(ids[places], *rows)
+        rows = (sample[name][positions - 1] for name in ("topk_ids", "topk_logprobs"))
+        chances /= _probability(ids[positions], *rows)
     return chances.clamp(max=1).view_as(exists) * exists
 
 

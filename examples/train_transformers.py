@@ -24,10 +24,10 @@ class CacheTrainer(Trainer):
         )
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        # The Trainer saves its own place, so the Loader's is derived from that.
+        # The Trainer saves its own position, so the Loader's is derived from that.
         samples = num_batches * self.args.train_batch_size * self.args.world_size
-        place = {"epoch": int(self.state.epoch or 0), "samples_done": samples}
-        dataloader.load_state_dict(dataloader.state_dict() | place)
+        position = {"epoch": int(self.state.epoch or 0), "samples_done": samples}
+        dataloader.load_state_dict(dataloader.state_dict() | position)
         return dataloader
 
 

@@ -1,4 +1,4 @@
-"""What DSpark and EAGLE-3 share: the target's states come in, and its embedding and head serve."""
+"""The base of DSpark and EAGLE-3, which use the target's hidden states, embedding and LM head."""
 
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self

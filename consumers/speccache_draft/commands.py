@@ -34,7 +34,7 @@ def _with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
             value: Any = bool if is_switch else list[str] if name == "data" else str
             is_stated = not (is_switch or field.is_required() or field.default is None)
             default = field.default if is_stated else describe_default(name)
-            text = f"{field.description}" + (default != "") * f" Default: {default}."
+            text = f"{field.description}" + (f" Default: {default}." if default != "" else "")
             metavar = None if is_switch else _METAVARS.get(name, "N")
             option = typer.Option(flag(name), help=text, metavar=metavar)
             hint = Annotated[value | None, option]
@@ -97,7 +97,8 @@ def evaluate(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: A
                 "figures do not hold. In 16 bits an MoE's routing can do that: try --dtype fp32."
             )
         elif report["mismatches"] is not None:
-            ties = f", but for {report['near_ties']:,} near-ties" * bool(report["near_ties"])
+            count = report["near_ties"]
+            ties = f", except for {count:,} near-ties" if count else ""
             lines.append(f"The output is the target's own greedy output{ties}.")
         terminal.result(report, lines)
         if report["mismatches"]:

@@ -50,7 +50,7 @@ class Continuation:
 
 
 class DecodingTarget:
-    """The target, with hooks that keep the states that a draft reads, as a cache defines them."""
+    """The target, with hooks that record a draft's hidden states as a cache defines them."""
 
     def __init__(self, model: Any, layers: Sequence[nn.Module], wanted: Sequence[Layer]) -> None:
         self.model = model
@@ -120,7 +120,7 @@ class Verifier:
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedAnswer:
     token_ids: list[int]
     #: For each verify step, how many drafted tokens were accepted.
     accepted: list[int]
@@ -136,7 +136,7 @@ def speculate(
     draft_tokens: int,
     max_new_tokens: int,
     stop_ids: Collection[int],
-) -> Decoded:
+) -> DecodedAnswer:
     text, accepted = Continuation(target.model), list[int]()
     draft.reset()
     new = verifier.verify([], text.read(prompt, rows=1))
@@ -150,4 +150,4 @@ def speculate(
         accepted.append(min(len(new) - 1, stop + 1))
         new = new[: stop + 1]
         tokens, aux = torch.cat([tokens, *new]), target.aux()[: len(new)]
-    return Decoded(tokens[len(prompt) :][:max_new_tokens].tolist(), accepted)
+    return DecodedAnswer(tokens[len(prompt) :][:max_new_tokens].tolist(), accepted)

@@ -1,7 +1,7 @@
 """DSpark: a block of tokens from one forward, each biased by the token before it.
 
 A block is the anchor's token and then mask tokens. It attends to itself, and to the target's
-states before the anchor. Slot j predicts the token j + 1 places after the anchor.
+states before the anchor. Slot j predicts the token j + 1 positions after the anchor.
 """
 
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class DSpark(AttachedDraft):
     config_class = DSparkConfig
     loss_kind = "tvd"
     #: Drafting stops before the first token that is less likely than this to be accepted.
-    least_confidence = 0.0
+    min_confidence = 0.0
 
     def __init__(self, config: DSparkConfig, embedding: Tensor) -> None:
         super().__init__(config, embedding)
@@ -65,10 +65,10 @@ class DSpark(AttachedDraft):
     def forward(self, input_ids: Tensor, aux: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the two inputs of `logits`, each [B, anchors, block, width]."""
         slots = torch.arange(self.config.block_size, device=anchors.device)
-        places = anchors.clamp(min=0)[..., None] + slots
-        previous = input_ids.gather(1, places.flatten(1).clamp(max=input_ids.shape[1] - 1))
-        previous = previous.view_as(places)
-        states = self._blocks(previous[..., 0], places, self._context(aux, start=0))
+        block_positions = anchors.clamp(min=0)[..., None] + slots
+        previous = input_ids.gather(1, block_positions.flatten(1).clamp(max=input_ids.shape[1] - 1))
+        previous = previous.view_as(block_positions)
+        states = self._blocks(previous[..., 0], block_positions, self._context(aux, start=0))
         return states, self.markov_in(previous)
 
     def logits(self, states: Tensor, previous: Tensor) -> Tensor:
@@ -95,10 +95,10 @@ class DSpark(AttachedDraft):
         anchor, token = len(tokens) - 1, tokens[-1:]
         context = list(map(append, self._memory, self._context(aux[None], anchor - len(aux))))
         self._memory = [*context]
-        places = anchor + torch.arange(self.config.block_size, device=tokens.device)
-        for state in self._blocks(token[None], places[None, None], context)[0, 0]:
+        block_positions = anchor + torch.arange(self.config.block_size, device=tokens.device)
+        for state in self._blocks(token[None], block_positions[None, None], context)[0, 0]:
             previous = self.markov_in(token)[0]
-            if self._confidence(state, previous).sigmoid() < self.least_confidence:
+            if self._confidence(state, previous).sigmoid() < self.min_confidence:
                 return
             token = draw(self.logits(state, previous), self.token_ids())
             yield token
@@ -109,22 +109,24 @@ class DSpark(AttachedDraft):
         positions = start + torch.arange(aux.shape[1], device=aux.device)
         return [layer.self_attn.keys_values(fused, positions) for layer in self._stack]
 
-    def _blocks(self, anchor_tokens: Tensor, places: Tensor, context: list[Tensor]) -> Tensor:
-        size, device = self.config.block_size, places.device
+    def _blocks(
+        self, anchor_tokens: Tensor, block_positions: Tensor, context: list[Tensor]
+    ) -> Tensor:
+        size, device = self.config.block_size, block_positions.device
         tokens = functional.pad(
             anchor_tokens[..., None], (0, size - 1), value=self.config.mask_token_id
         )
-        states, positions = self.embed_tokens(tokens.flatten(1)), places.flatten(1)
-        anchors = places[..., 0].repeat_interleave(size, 1)
+        states, positions = self.embed_tokens(tokens.flatten(1)), block_positions.flatten(1)
+        anchors = block_positions[..., 0].repeat_interleave(size, 1)
         blocks = torch.arange(positions.shape[1], device=device) // size
         before_anchor = torch.arange(context[0].shape[-2], device=device) < anchors[..., None]
-        same_block = (blocks[:, None] == blocks).expand(len(places), -1, -1)
+        same_block = (blocks[:, None] == blocks).expand(len(block_positions), -1, -1)
         visible = torch.cat([before_anchor, same_block], dim=-1)[:, None]
         for layer, memory in zip(self._stack, context, strict=True):
             normed = layer.input_layernorm(states)
             keys_values = append(memory, layer.self_attn.keys_values(normed, positions))
             states = layer.finish(states, layer.self_attn(normed, positions, keys_values, visible))
-        output: Tensor = self.norm(states).view(*places.shape, -1)
+        output: Tensor = self.norm(states).view(*block_positions.shape, -1)
         return output
 
     def _confidence(self, states: Tensor, previous: Tensor) -> Tensor:
@@ -135,8 +137,8 @@ class DSpark(AttachedDraft):
 def draw_anchors(loss_mask: Tensor, count: int) -> Tensor:
     """Draw supervised tokens that have a supervised successor: [B, up to `count`], -1 for none."""
     usable = loss_mask & functional.pad(loss_mask[:, 1:], (0, 1))
-    lots = torch.rand(usable.shape, device=usable.device).where(usable, -1)
-    drawn, anchors = lots.topk(max(1, min(count, int(usable.sum(1).max()))))
+    scores = torch.rand(usable.shape, device=usable.device).where(usable, -1)
+    drawn, anchors = scores.topk(max(1, min(count, int(usable.sum(1).max()))))
     return anchors.where(drawn >= 0, -1)
 
 
@@ -153,5 +155,5 @@ def _mask_token_id(token: str | None, dataset: Dataset) -> int:
     raise UsageError(
         (f"{owner} no token {token!r}. " if token else "")
         + "--algorithm dspark needs --mask-token: a token that the data never holds, or its id. "
-        + f"The tokenizer's last added tokens are {examples}." * bool(examples)
+        + (f"The tokenizer's last added tokens are {examples}." if examples else "")
     )

@@ -1,4 +1,4 @@
-"""Speculative decoding on prompts that training never saw, and what it accepted."""
+"""Measures a draft's accepted length by speculative decoding on held-out prompts."""
 
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ _CHANGES = {
 
 
 def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> dict[str, Any]:
-    """Decoded prompts with the target and `settings.draft`, and return what `--json` prints."""
+    """Decode prompts with the target and `settings.draft`, and return what `--json` prints."""
     is_greedy = settings.temperature == 0
     if is_greedy and (settings.top_k or settings.top_p < 1):
         raise UsageError("--top-k and --top-p have no effect when greedy. Give a --temperature.")
@@ -54,7 +54,7 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
         settings.draft, embedding
     )
     _check_draft(settings, draft, len(layers), source)
-    draft.place(device, embedding.dtype).eval()
+    draft.move_to(device, embedding.dtype).eval()
     target = DecodingTarget(model, layers, draft.target_layers)
     draft_tokens = settings.draft_tokens or draft.draft_tokens
     top_k = 1 if is_greedy else settings.top_k
@@ -172,7 +172,7 @@ def _check_draft(
     ):
         raise UsageError("The draft's tokenizer is not the target's. Check --draft and --model.")
     if isinstance(draft, DSpark):
-        draft.least_confidence = settings.confidence
+        draft.min_confidence = settings.confidence
         if (settings.draft_tokens or 0) > draft.draft_tokens:
             raise UsageError(f"This draft's block is {draft.draft_tokens}. Lower --draft-tokens.")
     elif settings.confidence:

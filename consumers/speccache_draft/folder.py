@@ -17,7 +17,7 @@ from speccache_draft.model import DraftModel
 from speccache_draft.settings import TrainSettings, flag
 
 CHECKPOINT, RECORD, _STAGING = "checkpoint.pt", "training.json", ".partial"
-#: What a resumed run may change. The cache is held to its digest instead of its path.
+#: What a resumed run may change. The cache is identified by its digest, not its path.
 _FREE = {"cache", "out", "max_steps", "max_minutes", "save_every"}
 _FREE |= {"device", "dtype", "offload", "chunk_tokens", "batch_size", "accumulate"}
 
@@ -122,7 +122,7 @@ def prepare(out: str) -> None:
 def save(
     settings: TrainSettings, dataset: Dataset, draft: DraftModel, state: dict[str, Any]
 ) -> None:
-    """Replace each file whole, the checkpoint first: the others can be written again from it."""
+    """Replace each file atomically. The checkpoint is first, since the others follow from it."""
     cache = Path(settings.cache).expanduser()
     record = TrainingRecord(
         step=state["step"],

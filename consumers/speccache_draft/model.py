@@ -1,4 +1,4 @@
-"""What the training loop and speculative decoding ask of a draft."""
+"""The interface that the training loop and speculative decoding need of a draft."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -29,10 +29,10 @@ class Loss(NamedTuple):
 
 
 class DraftModel(nn.Module, ABC):
-    #: What it reads of a cache.
+    #: The fields that it reads from a cache.
     fields: ClassVar[tuple[str, ...]]
     target_layers: tuple[Layer, ...] = ()
-    #: How many tokens it drafts for a step, unless told.
+    #: How many tokens it drafts for a step by default.
     draft_tokens: int
 
     @classmethod
@@ -67,7 +67,7 @@ class DraftModel(nn.Module, ABC):
         states at those that it has read since the last call.
         """
 
-    def place(self, device: torch.device, dtype: torch.dtype) -> Self:
+    def move_to(self, device: torch.device, dtype: torch.dtype) -> Self:
         """Unlike `to`, leave the buffers' dtype: RoPE's frequencies need their precision."""
         for weight in self.parameters():
             weight.data = weight.data.to(device, dtype)

@@ -14,18 +14,18 @@ FINAL_RATE = 0.1
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:
-    """For a step from 1. It does not depend on where a run stops, so any run can be extended."""
+    """Steps count from 1. The rate ignores where a run stops, so any run can be extended."""
     warmup = min(1, step / max(1, settings.warmup_steps))
     decay = min(1, step / settings.decay_steps) if settings.decay_steps else 0
     return (settings.learning_rate or 0) * warmup * (1 - (1 - FINAL_RATE) * decay)
 
 
 class Optimizer:
-    """Make it while the draft is still in float32."""
+    """Create it while the draft is still in float32."""
 
-    def __init__(self, draft: nn.Module, home: torch.device) -> None:
+    def __init__(self, draft: nn.Module, master_device: torch.device) -> None:
         self._weights = [weight for weight in draft.parameters() if weight.requires_grad]
-        self.masters = [weight.detach().to(home) for weight in self._weights]
+        self.masters = [weight.detach().to(master_device) for weight in self._weights]
         self._adamw = torch.optim.AdamW(self.masters, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
     def step(self, rate: float, loss_weight: float) -> None:
@@ -42,7 +42,7 @@ class Optimizer:
         self._adamw.param_groups[0]["lr"] = rate
         self._adamw.step()
         self._adamw.zero_grad()
-        self._publish()
+        self._copy_to_draft()
 
     def state_dict(self) -> dict[str, Any]:
         return {"masters": self.masters, "adamw": self._adamw.state_dict()}
@@ -51,8 +51,8 @@ class Optimizer:
         for master, saved in zip(self.masters, state["masters"], strict=True):
             master.copy_(saved)
         self._adamw.load_state_dict(state["adamw"])
-        self._publish()
+        self._copy_to_draft()
 
-    def _publish(self) -> None:
+    def _copy_to_draft(self) -> None:
         for weight, master in zip(self._weights, self.masters, strict=True):
             weight.data.copy_(master)

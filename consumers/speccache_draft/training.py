@@ -45,12 +45,12 @@ def _train(
     torch.manual_seed(settings.seed)
     draft = find_algorithm(settings.algorithm).create(settings, dataset)
     if dataset.tokenizer_json is None and settings.algorithm != "eagle3":
-        reporter.warn("The cache has no tokenizer, so the draft's tokens are not held against one.")
+        reporter.warn("The cache has no tokenizer, so the draft's tokens are not checked.")
     dataset = dataset.select(draft.fields, draft.target_layers or None)
     objective = draft.objective(settings, dataset)
     optimizer = Optimizer(draft, torch.device("cpu") if settings.offload else device)
     dtype = getattr(torch, settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
-    draft.place(device, dtype).train()
+    draft.move_to(device, dtype).train()
     loader = Loader(
         dataset,
         settings.batch_size,
@@ -93,9 +93,9 @@ def _train(
                 asked = time.perf_counter()
                 batch = next(batches)
                 waited += time.perf_counter() - asked
-                # Seeded by the batch's place, so that a checkpoint needs no generator's state.
-                place = [settings.seed, step, part * rank.world_size + rank.number]
-                torch.manual_seed(int(np.random.SeedSequence(place).generate_state(1)[0]))
+                # The seed is deterministic in the batch's position, so no RNG state is saved.
+                position = [settings.seed, step, part * rank.world_size + rank.number]
+                torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
                 loss = draft.loss(batch, objective)
                 loss.total.backward()
                 sums += _sums(loss)

@@ -1,4 +1,4 @@
-"""Choosing the prompts to evaluate on: those that are not in the draft's cache."""
+"""Chooses held-out prompts to evaluate on: those that are not in the draft's cache."""
 
 import itertools
 import re
@@ -44,7 +44,7 @@ def unseen_prompts(
 def _was_trained_on(
     record: TrainingRecord | None, data_hash: object, reporter: Reporter
 ) -> Callable[[Prompt], bool]:
-    """A prompt was, if the cache has a sample of its id: from the same data, or with its tokens."""
+    """A prompt counts as seen if the cache has its id, and the same data or the same tokens."""
     if record is None:
         return lambda prompt: False
     try:
@@ -59,17 +59,17 @@ def _was_trained_on(
             "The draft's cache does not record its data, so prompts that training saw may not be "
             "left out. Give --data that it does not hold."
         )
-    places: dict[str, list[int]] = {}
+    indices: dict[str, list[int]] = {}
     for index, name in enumerate(cache.ids):
         # A row with several answers may have become samples row#1, row#2 and so on.
         for row in {name, re.sub(r"#[0-9]+$", "", name)}:
-            places.setdefault(row, []).append(index)
+            indices.setdefault(row, []).append(index)
     if all(plan.identity.get("data") == data_hash for plan in record.plans):
         # The tokens may differ: many templates open an answer to write unlike a given one.
-        return lambda prompt: prompt.id in places
+        return lambda prompt: prompt.id in indices
 
     def was_seen(prompt: Prompt) -> bool:
-        starts = (cache.read(i, stop=len(prompt))["input_ids"] for i in places.get(prompt.id, ()))
+        starts = (cache.read(i, stop=len(prompt))["input_ids"] for i in indices.get(prompt.id, ()))
         return any(np.array_equal(ids, prompt.input_ids[: len(ids)]) for ids in starts)
 
     return was_seen

@@ -2,10 +2,9 @@
 
 from speccache_objectives.chunking import map_chunks
 from speccache_objectives.dense import DenseLoss
-from speccache_objectives.score import Score
+from speccache_objectives.objective import Score
 from speccache_objectives.sparse import SparseTVD
-from speccache_objectives.tokenizer import check_tokenizer
-from speccache_objectives.vocabulary import DraftVocabulary, real_vocab_size
+from speccache_objectives.vocabulary import DraftVocabulary, check_tokenizer, real_vocab_size
 
 __all__ = [
     "DenseLoss",

@@ -1,4 +1,4 @@
-"""Which cached row each draft position meets, and whether it counts. All shifting is here."""
+"""Aligns each draft position with its cached row, and masks it. All shifting is done here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _SLICE_REMEDY = (
 
 @dataclass(frozen=True)
 class Alignment:
-    """The draft positions that count, and what they meet."""
+    """The supervised draft positions, and the batch's rows that they are compared with."""
 
     #: In the shape of the draft's positions.
     mask: torch.Tensor
@@ -38,7 +38,7 @@ def align(
 ) -> Alignment:
     """Match draft positions of the given shape with a batch that has passed `check_batch`.
 
-    `unusable_rows` maps a refusal to the `[B, S]` rows that earn it, if a position needs one.
+    `unusable_rows` maps an error message to the `[B, S]` rows that cause it if they are used.
     """
     sequences = _sequence_ids(batch)
     (num_rows, length), device = sequences.shape, sequences.device
@@ -62,17 +62,17 @@ def align(
     )
     rows = (flat_tokens - 1).clamp(min=0)
 
-    faults = {
-        f"anchors must be places in the batch's rows, from 0 to {length - 1}, or -1 for none.": (
+    violations = {
+        f"anchors must be positions in the batch's rows, from 0 to {length - 1}, or -1 for none.": (
             (anchors < -1) | (anchors >= length)
         ),
         "The position_ids of this batch jump within a sample, as in a context-parallel slice. "
         + _SLICE_REMEDY: _jumps(batch, sequences),
         **{refusal: bad.take(rows) & mask for refusal, bad in unusable_rows.items()},
     }
-    # A wait for the device. It lets the vocabulary-wide work skip unsupervised positions.
-    count, *found = torch.stack([flags.sum() for flags in (mask, *faults.values())]).tolist()
-    for refusal, occurrences in zip(faults, found, strict=True):
+    # This syncs with the device, so that the vocabulary-wide work can skip unsupervised positions.
+    count, *found = torch.stack([flags.sum() for flags in (mask, *violations.values())]).tolist()
+    for refusal, occurrences in zip(violations, found, strict=True):
         if occurrences:
             raise UsageError(refusal)
     positions = rows.where(mask, sequences.numel()).flatten().argsort(stable=True)[:count]
@@ -104,7 +104,7 @@ def _check_layout(shape: torch.Size, anchors: torch.Tensor, num_rows: int, ahead
         raise UsageError(f"ahead must be 1 (the next token) or more; got {ahead}.")
     if anchors.dtype not in (torch.int32, torch.int64) or anchors.shape[:-1] != (num_rows,):
         raise UsageError(
-            f"anchors must be int64 places, of the shape ({num_rows}, anchors); "
+            f"anchors must be int64 positions, of the shape ({num_rows}, anchors); "
             f"got {anchors.dtype} {tuple(anchors.shape)}."
         )
     if len(shape) > 3 or shape[:2] != anchors.shape:

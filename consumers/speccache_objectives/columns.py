@@ -13,11 +13,11 @@ class _Maps:
     #: The draft's columns that are real tokens, and the ids of those.
     kept: torch.Tensor
     token_ids: torch.Tensor
-    #: For each target token, its place among the kept columns, or -1.
-    places: torch.Tensor
+    #: For each target token, its index among the kept columns, or -1.
+    lookup: torch.Tensor
 
 
-class Columns:
+class DraftColumns:
     """Cuts a draft's logits to real tokens, and translates between those columns and ids."""
 
     def __init__(self, manifest: Manifest, vocabulary: DraftVocabulary | None) -> None:
@@ -59,8 +59,8 @@ class Columns:
 
     def find(self, token_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return each token's column (0 if it has none), and whether it has one."""
-        places = self._on(token_ids.device).places[token_ids]
-        return places.clamp(min=0), places >= 0
+        lookup = self._on(token_ids.device).lookup[token_ids]
+        return lookup.clamp(min=0), lookup >= 0
 
     def _on(self, device: torch.device) -> _Maps:
         if device not in self._maps:
@@ -68,7 +68,7 @@ class Columns:
             with torch.inference_mode(False):
                 ids = self._token_ids
                 kept = (ids < self.num_tokens).nonzero()[:, 0]
-                places = ids.new_full((self.num_tokens,), -1)
-                places[ids[kept]] = torch.arange(len(kept), device=ids.device)
-                self._maps[device] = _Maps(kept.to(device), ids[kept].to(device), places.to(device))
+                lookup = ids.new_full((self.num_tokens,), -1)
+                lookup[ids[kept]] = torch.arange(len(kept), device=ids.device)
+                self._maps[device] = _Maps(kept.to(device), ids[kept].to(device), lookup.to(device))
         return self._maps[device]

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 
 from speccache import Dataset, UsageError
-from speccache_objectives.objective import CHUNK_TOKENS, Comparison, Objective, tvd_from_overlap
+from speccache_objectives.objective import CHUNK_TOKENS, Objective, RowComparison, tvd_from_overlap
 from speccache_objectives.support import require_whole_distribution
 from speccache_objectives.vocabulary import DraftVocabulary
 
@@ -53,12 +53,12 @@ class DenseLoss(Objective):
             log_p = log_p.index_select(-1, columns.token_ids(log_p.device))
         return log_p, best_token
 
-    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> Comparison:
+    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> RowComparison:
         log_p, best_token = target
         log_q = logits.log_softmax(-1)
         divergence = None if self._kind == "tvd" else self._log_loss(log_p, log_q)
         tvd = tvd_from_overlap(torch.minimum(log_p.exp_(), logits.softmax(-1)))
-        return Comparison(tvd if divergence is None else divergence, tvd, log_q, best_token)
+        return RowComparison(tvd if divergence is None else divergence, tvd, log_q, best_token)
 
     def _log_loss(self, log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
         if self._columns.is_partial:

@@ -1,7 +1,8 @@
-"""What all objectives share: from a draft's output and a batch to a score."""
+"""The base class of the losses, which turns a draft's output and a batch into a Score."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -10,15 +11,50 @@ from speccache import Dataset, UsageError
 from speccache_objectives.alignment import Batch, align, check_batch
 from speccache_objectives.arguments import require_whole
 from speccache_objectives.chunking import map_chunks
-from speccache_objectives.columns import Columns
-from speccache_objectives.score import Score
+from speccache_objectives.columns import DraftColumns
 from speccache_objectives.vocabulary import DraftVocabulary
 
 CHUNK_TOKENS = 256
 
 
-class Comparison(NamedTuple):
-    """A chunk of draft rows held against the target's."""
+@dataclass(frozen=True, eq=False)
+class Score:
+    """An objective's values, in the shape of the draft's positions and zero outside `mask`.
+
+    Attributes:
+        losses: The objective's own loss, mixed with the cross-entropy if that was asked for.
+        tvd: The total variation distance between draft and target.
+        cross_entropy: Against the text's own token. Zero if the draft's vocabulary lacks it.
+        correct: Whether the draft's best token is the target's.
+        mask: Whether a position predicts a supervised token of its own sample.
+        count: How many do.
+    """
+
+    losses: torch.Tensor
+    tvd: torch.Tensor
+    cross_entropy: torch.Tensor
+    correct: torch.Tensor
+    mask: torch.Tensor
+    count: int
+
+    @property
+    def loss(self) -> torch.Tensor:
+        """The mean loss. Like the other means, it is zero if no position counts."""
+        return self.losses.sum() / max(self.count, 1)
+
+    @property
+    def accuracy(self) -> torch.Tensor:
+        """Top-1 agreement with the target."""
+        return self.correct.sum() / max(self.count, 1)
+
+    @property
+    def acceptance(self) -> torch.Tensor:
+        """The mean of 1 - TVD: the chance that rejection sampling accepts a drafted token."""
+        return (self.mask.float() - self.tvd.detach()).sum() / max(self.count, 1)
+
+
+class RowComparison(NamedTuple):
+    """A chunk of draft rows compared with the target's."""
 
     divergence: torch.Tensor
     tvd: torch.Tensor
@@ -33,7 +69,7 @@ def tvd_from_overlap(overlap: torch.Tensor) -> torch.Tensor:
 
 
 class Objective(ABC):
-    """Aligns and chunks. A subclass compares rows."""
+    """Aligns the draft's positions with the batch, and chunks them. A subclass compares rows."""
 
     #: What `_prepare` gets of the batch, in order.
     _FIELDS: ClassVar[tuple[str, ...]]
@@ -48,7 +84,7 @@ class Objective(ABC):
         if not 0 <= ce_weight <= 1:
             raise UsageError(f"ce_weight must be from 0 to 1; got {ce_weight}.")
         require_whole("chunk_tokens", chunk_tokens, 1)
-        self._columns = Columns(dataset.manifest, vocabulary)
+        self._columns = DraftColumns(dataset.manifest, vocabulary)
         self._ce_weight = ce_weight
         self._chunk_tokens = chunk_tokens
 
@@ -111,7 +147,7 @@ class Objective(ABC):
     def _prepare_once(
         self, rows: torch.Tensor, target: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor]:
-        """Blocks overlap, so several of a draft's positions may meet one row of the target."""
+        """Blocks overlap, so several of a draft's positions may need one row of the target."""
         _, spread, counts = rows.unique_consecutive(return_inverse=True, return_counts=True)
         if len(counts) == len(rows):
             return self._prepare(target)
@@ -132,8 +168,8 @@ class Objective(ABC):
             )
         logits = self._columns.cut(logits)
         comparison = self._compare(logits, target)
-        places, present = self._columns.find(labels)
-        cross_entropy = -comparison.logprobs.gather(-1, places[:, None])[:, 0].where(present, 0)
+        indices, present = self._columns.find(labels)
+        cross_entropy = -comparison.logprobs.gather(-1, indices[:, None])[:, 0].where(present, 0)
         drafted = self._columns.token_ids(logits.device)[logits.argmax(-1)]
         correct = drafted == comparison.best_token
         return comparison.divergence, comparison.tvd, cross_entropy, correct
@@ -147,7 +183,7 @@ class Objective(ABC):
         return {refusal: (labels < 0) | (labels >= size)}
 
     @abstractmethod
-    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> Comparison:
+    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> RowComparison:
         """Compare float32 logits with the target's prepared rows that predict the same tokens."""
 
 

@@ -6,7 +6,7 @@ import torch
 
 from speccache import Dataset
 from speccache_objectives.alignment import Batch
-from speccache_objectives.objective import CHUNK_TOKENS, Comparison, Objective, tvd_from_overlap
+from speccache_objectives.objective import CHUNK_TOKENS, Objective, RowComparison, tvd_from_overlap
 from speccache_objectives.support import require_policy
 from speccache_objectives.vocabulary import DraftVocabulary
 
@@ -57,21 +57,21 @@ class SparseTVD(Objective):
             foreign: unnormalised | (filled & ((ids < 0) | (ids >= size))).any(-1),
         }
 
-    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> Comparison:
+    def _compare(self, logits: torch.Tensor, target: Sequence[torch.Tensor]) -> RowComparison:
         ids, stored = target
         filled = stored > -torch.inf
-        places, present = self._columns.find(ids.long().where(filled, 0))
+        indices, present = self._columns.find(ids.long().where(filled, 0))
         # The softmax undoes the rounding of the stored values' sum.
         p = stored.float().softmax(-1)
         if self._temperature != 1:
             logits = logits / self._temperature
         log_q = logits.log_softmax(-1)
-        q = self._served(logits, places) if self._deployment else log_q.gather(-1, places).exp()
+        q = self._served(logits, indices) if self._deployment else log_q.gather(-1, indices).exp()
         tvd = tvd_from_overlap(torch.minimum(p, q).where(filled & present, 0))
-        return Comparison(tvd, tvd, log_q, ids[:, 0])
+        return RowComparison(tvd, tvd, log_q, ids[:, 0])
 
-    def _served(self, logits: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        """Return the draft's probabilities at `places`, after top-k and top-p."""
+    def _served(self, logits: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        """Return the draft's probabilities at `indices`, after top-k and top-p."""
         token_ids = self._columns.token_ids(logits.device)
         best = _best_columns(logits.detach(), token_ids, min(self._top_k, len(token_ids)))
         kept = logits.gather(-1, best)
@@ -79,7 +79,7 @@ class SparseTVD(Objective):
             reached = kept.detach().softmax(-1).cumsum(-1) >= self._top_p
             dropped = torch.cat([torch.zeros_like(reached[:, :1]), reached[:, :-1]], -1)
             kept = kept.masked_fill(dropped, -torch.inf)
-        return torch.zeros_like(logits).scatter(-1, best, kept.softmax(-1)).gather(-1, places)
+        return torch.zeros_like(logits).scatter(-1, best, kept.softmax(-1)).gather(-1, indices)
 
 
 def _best_columns(logits: torch.Tensor, token_ids: torch.Tensor, k: int) -> torch.Tensor:
@@ -88,7 +88,7 @@ def _best_columns(logits: torch.Tensor, token_ids: torch.Tensor, k: int) -> torc
     `topk` alone breaks ties anyhow, and 16-bit logits tie often.
     """
     last = logits.topk(k).values[:, -1:]
-    # Columns above the last value come first, then its ties by id, then the rest.
+    # DraftColumns above the last value come first, then its ties by id, then the rest.
     priority = torch.where(logits == last, -token_ids.float(), (logits - last) * torch.inf)
     columns = priority.topk(k).indices
     columns = columns.gather(-1, token_ids[columns].argsort(-1))

@@ -1,4 +1,4 @@
-"""Which objective a cache can serve, and what to do where it cannot."""
+"""Checks that a cache holds what a loss needs, and names the remedy if it does not."""
 
 from speccache import Dataset, Manifest, UsageError
 

@@ -1,12 +1,13 @@
-"""A draft's smaller vocabulary, and the sizes of the target's."""
+"""A draft's vocabulary and tokenizer, and the sizes of the target's vocabulary."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 
-from speccache import Dataset, Manifest, UsageError
+from speccache import Dataset, Draft, Manifest, UsageError, check_fit
 from speccache_objectives.arguments import require_whole
 
 
@@ -83,13 +84,35 @@ class DraftVocabulary:
         return absent.index_fill(0, self.token_ids, True)
 
 
+class _HasVocabulary(Protocol):
+    def get_vocab(self) -> Mapping[str, int]: ...
+
+
+def check_tokenizer(dataset: Dataset, tokenizer: _HasVocabulary) -> None:
+    """Raise PreflightError unless every token, added ones too, has the same id as in the cache.
+
+    `tokenizer` is the draft's, from `transformers` or `tokenizers`.
+    """
+    if not hasattr(tokenizer, "get_vocab"):
+        raise UsageError(
+            f"check_tokenizer takes a loaded tokenizer, not a {type(tokenizer).__name__}. "
+            "Load the draft's with transformers.AutoTokenizer.from_pretrained."
+        )
+    if dataset.tokenizer_json is None:
+        raise UsageError(
+            "This cache does not carry a tokenizer, so the draft's cannot be checked against it. "
+            "Compare the draft's get_vocab() with the target's yourself."
+        )
+    check_fit(dataset, Draft(tokens=tokenizer.get_vocab()))
+
+
 def padded_vocab_size(manifest: Manifest) -> int:
     """Return the size of the target's vocabulary with its padding rows."""
     return manifest.target.vocab_size if manifest.target else max(_known_sizes(manifest))
 
 
 def real_vocab_size(manifest: Manifest) -> int:
-    """Return how many tokens the target can emit: padding rows are none."""
+    """Return how many tokens the target can emit, which excludes padding rows."""
     return min(_known_sizes(manifest))
 
 

@@ -92,7 +92,7 @@ class Fake:
         if forward.text is not None:
             return forward.status, forward.text
         rows = run_hook(self.hook, [request["rid"]], [forward.ids], forward.final, forward.aux)
-        best = forward.logits.log_softmax(0).topk(request["top_logprobs_num"])
+        best = forward.logits.log_softmax(0).topk(request.get("top_logprobs_num", 0))
         meta = {
             "id": request["rid"],
             "finish_reason": {"type": "length"},

@@ -321,3 +321,15 @@ def test_repair_asks_the_server_for_a_damaged_shard(job, fake, capture):
     speccache.repair(cache, url=fake.url)
     assert_agree(cache, job[1])
     assert len(fake.requests) == SAMPLES + 1
+
+
+def test_the_benchmark_adds_up_each_replys_counters_and_checks_them(job, fake):
+    counters = {"spec_verify_ct": 4, "spec_num_correct_drafts": 6}
+    fake.info |= {"speculative_algorithm": "DFLASH", "speculative_num_draft_tokens": 4}
+    fake.edit = lambda meta: meta.update(counters, spec_correct_drafts_histogram=[1, 0, 3])
+    flags = ["benchmark", "--url", fake.url, "--data", job[0]["data"]]
+    report = run_json(*flags)
+    assert (report["verify_steps"], report["accept_length"]) == (4 * SAMPLES, 2.5)
+    assert report["acceptance_by_position"] == [0.75, 0.75, 0]
+    counters["spec_verify_ct"] = 5
+    assert "contradict each other" in run(*flags, code=speccache.CaptureError.exit_code).output

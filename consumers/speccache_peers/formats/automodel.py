@@ -1,4 +1,4 @@
-"""Reading NeMo Automodel's DSpark cache: safetensors shards of rows padded to one length."""
+"""Reads NeMo Automodel's DSpark cache: safetensors shards of rows padded to one length."""
 
 import contextlib
 import json
@@ -24,7 +24,6 @@ from speccache.plugin import (
 )
 from speccache_peers.formats.reading import (
     FloatType,
-    Layer,
     first_readable,
     hidden_fields,
     read_document,
@@ -35,6 +34,7 @@ from speccache_peers.formats.reading import (
     unpadded_length,
 )
 from speccache_peers.formats.tensor_files import open_tensors
+from speccache_peers.layouts.layers import Layer
 
 MANIFEST = "manifest.json"
 WEIGHTS = "target_weights.safetensors"
@@ -56,12 +56,12 @@ _GLANCE_ROWS = 256
 _LONG_RUN = 16
 
 
-class _Kind(pydantic.BaseModel):
+class _ManifestKind(pydantic.BaseModel):
     aux_layer_ids: Any = None
     complete: bool = True
 
 
-class _Manifest(pydantic.BaseModel):
+class _AutomodelManifest(pydantic.BaseModel):
     format_version: Literal[1]
     target_model: str = ""
     target_model_type: str | None = None
@@ -105,9 +105,7 @@ class Cache(ForeignCache):
             raise DamagedFileError(MANIFEST, f"makes {count:,} shards, whose names have six digits")
         self.ids = list(map(str, range(manifest.num_samples)))
         shards = list(map(shard_name, range(count)))
-        strays = {name for name in folder.find(".safetensors") if _SHARD.fullmatch(name)} - {
-            *shards
-        }
+        strays = set(filter(_SHARD.fullmatch, folder.find(".safetensors"))) - set(shards)
         self.omissions += [
             Problem(name, f"is not counted in {MANIFEST}") for name in sorted(strays)
         ]
@@ -147,7 +145,7 @@ class Cache(ForeignCache):
     def _check_pad_id(self) -> tuple[int, bool]:
         """Return the pad id, and whether it is also the token that ends an answer."""
         pad_id, rows = self.folder.declared.pad_id, self._first_rows()
-        runs = [_closing_run(row) for row in rows]
+        runs = [_trailing_run(row) for row in rows]
         endings = Counter(token for token, length in runs if length > 1)
         seen = "".join(
             f" Its rows end in runs of token {token}." for token, _ in endings.most_common(1)
@@ -245,7 +243,7 @@ class Cache(ForeignCache):
             )
 
 
-def _closing_run(row: dict[str, torch.Tensor]) -> tuple[int, int]:
+def _trailing_run(row: dict[str, torch.Tensor]) -> tuple[int, int]:
     """Return a row's last token, and how often it repeats there unsupervised."""
     token = int(row["input_ids"][-1])
     return token, len(row["input_ids"]) - unpadded_length(row, token)
@@ -254,7 +252,7 @@ def _closing_run(row: dict[str, torch.Tensor]) -> tuple[int, int]:
 def _require_known_keys(
     folder: ForeignFolder, shards: list[str], keys: tuple[str, ...]
 ) -> set[str]:
-    """Refuse shards of another tool, and return the keys of one. Damage is left to the reads."""
+    """Refuse shards of another tool, and return the keys of one. Reads report any damage."""
 
     def read_keys(number: int) -> set[str]:
         with open_tensors(folder.path, shards[number], *keys) as shard:
@@ -266,7 +264,7 @@ def _require_known_keys(
         return set()
 
 
-def _read_manifest(folder: ForeignFolder) -> _Manifest:
+def _read_manifest(folder: ForeignFolder) -> _AutomodelManifest:
     unfinished = IncompleteCacheError(
         f"{folder.name} is an incomplete Automodel cache: its {MANIFEST} is missing or says "
         "`complete: false`. Run Automodel's precompute again, so that it finishes."
@@ -277,7 +275,7 @@ def _read_manifest(folder: ForeignFolder) -> _Manifest:
         # Its DSpark and EAGLE-3 caches share these keys.
         _require_known_keys(folder, shards, ("input_ids", "loss_mask"))
         raise unfinished
-    kind = read_document(folder, MANIFEST, _Kind, json.loads)
+    kind = read_document(folder, MANIFEST, _ManifestKind, json.loads)
     if kind.aux_layer_ids is not None:
         raise UsageError(
             f"{folder.name} is Automodel's EAGLE-3 cache, which has lost each sample's first token "
@@ -286,4 +284,4 @@ def _read_manifest(folder: ForeignFolder) -> _Manifest:
         )
     if not kind.complete:
         raise unfinished
-    return read_document(folder, MANIFEST, _Manifest, json.loads)
+    return read_document(folder, MANIFEST, _AutomodelManifest, json.loads)

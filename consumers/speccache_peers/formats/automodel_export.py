@@ -1,9 +1,9 @@
-"""Writing Automodel's DSpark and EAGLE-3 caches."""
+"""Exports Automodel's DSpark and EAGLE-3 caches."""
 
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from typing import Any, BinaryIO
 
@@ -21,7 +21,7 @@ _NO_TEMPLATE = hashlib.sha256(b"").hexdigest()
 
 class _Sharded(Export):
     keeps = ("loss_mask", "head")
-    #: Of one row of a shard, by key.
+    #: The dtype and shape of one row of a shard, by key.
     _row: Shapes
 
     def __init__(self, source: ExportSource) -> None:
@@ -90,10 +90,8 @@ class _Sharded(Export):
     def parts(self) -> Iterator[Part]:
         count = len(self.source)
         size = min(count, max(1, writing.SHARD_BYTES // self._row_bytes))
-        for number, start in enumerate(range(0, count, size)):
-            samples = range(start, min(start + size, count))
-            tokens = writing.count_tokens(self.source, samples)
-            yield Part(shard_name(number), partial(self._write_shard, samples), tokens)
+        shards = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        yield from writing.shard_parts(self.source, shards, shard_name, self._write_shard)
         yield from self._closing_parts(
             {
                 "target_model": self._model,

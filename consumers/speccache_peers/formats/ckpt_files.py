@@ -11,6 +11,7 @@ import torch
 
 from speccache.plugin import ForeignFolder, Problem
 from speccache_peers.formats.reading import (
+    GLANCE_FILES,
     UnknownKindError,
     first_readable,
     gap_problem,
@@ -27,7 +28,7 @@ SPECFORGE_KEYS = {
     "dspark": {"aux_hidden": "hidden_states", "last_hidden": "target_last_hidden_states"},
     "dflash": {"aux_hidden": "hidden_states"},
 }
-# Each comes before any whose keys are a part of its own.
+# An entry comes before any whose keys are a subset of its own.
 _KEYS = (
     {"aux_hidden": "hidden_states", "last_hidden": "target_hiddens"},  # AngelSlim's EAGLE-3
     *SPECFORGE_KEYS.values(),  # AngelSlim's DFlash has the keys of SpecForge's.
@@ -41,7 +42,6 @@ _RANK_FILE = re.compile(
 )
 # SpecForge pads with this, whatever the tokenizer's pad id.
 _PAD_ID = 0
-_GLANCE_FILES = 20
 _ADVICE = {
     "specforge": "SpecForge's own layer ids mean the same.",
     "angelslim": "AngelSlim's own layer ids mean the same, but on transformers it takes the "
@@ -58,7 +58,7 @@ def _writer_of(folder: ForeignFolder) -> str | None:
     names = sorted(filter(_DATA_FILE.fullmatch, folder.glance))
     if not names:
         return "angelslim" if any(map(_RANK_FILE.fullmatch, folder.glance)) else None
-    for path in (folder.path / name for name in names[:_GLANCE_FILES]):
+    for path in (folder.path / name for name in names[:GLANCE_FILES]):
         if starts_with_any_of(path, b"target_hiddens"):
             return "angelslim"
         if path.suffix == ".gz" or starts_with_any_of(path, b"aux_hidden", b"hidden_states"):
@@ -90,12 +90,12 @@ class Cache(TorchFilesCache):
         others = []
         for name in self.folder.find(".ckpt", ".ckpt.gz"):
             if match := _DATA_FILE.fullmatch(name):
-                if (twin := runs[match["run"]].setdefault(int(match["number"]), name)) != name:
-                    self.omissions.append(Problem(name, f"has the same number as {twin}"))
+                if (duplicate := runs[match["run"]].setdefault(int(match["number"]), name)) != name:
+                    self.omissions.append(Problem(name, f"has the same number as {duplicate}"))
             elif match := _RANK_FILE.fullmatch(name):
                 ranks[match["run"], int(match["rank"])].append(int(match["number"]))
                 others.append(name)
-            elif not self._is_no_sample(name):
+            elif not self._is_checkpoint(name):
                 others.append(name)
         for (run, rank), numbers in ranks.items():
             # A later rank's first number depends on a batch count that no file records.
@@ -111,7 +111,7 @@ class Cache(TorchFilesCache):
             ids += [f"{run}{number}" for number in sorted(names)]
         return files + others, ids + others
 
-    def _is_no_sample(self, name: str) -> bool:
+    def _is_checkpoint(self, name: str) -> bool:
         """A training run's checkpoints end in .ckpt too. Only a few files have other names."""
         path = self.folder.path / name
         if not self._writer or starts_with_any_of(path, b"input_ids"):

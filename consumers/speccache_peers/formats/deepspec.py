@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from typing import Annotated, Any, BinaryIO, Literal
 
 import numpy as np
@@ -45,15 +44,15 @@ _RECORD = np.dtype(
 )
 
 
-class _Shard(pydantic.BaseModel):
+class _ShardEntry(pydantic.BaseModel):
     shard_id: int
     file_name: Annotated[str, pydantic.Field(pattern=r"^\w[\w.-]*$")]
 
 
-class _Manifest(pydantic.BaseModel):
+class _DeepSpecManifest(pydantic.BaseModel):
     version: Literal[2]
     num_samples: pydantic.PositiveInt
-    shards: list[_Shard]
+    shards: list[_ShardEntry]
     target_layer_ids: Annotated[list[int], pydantic.Field(min_length=1)]
     hidden_size: pydantic.PositiveInt
     hidden_dtype: Literal["bfloat16"]
@@ -70,6 +69,10 @@ def recognizes(folder: ForeignFolder) -> bool:
     )
 
 
+def _shard_name(number: int) -> str:
+    return f"shard-{number:05d}.bin"
+
+
 def _token_bytes(layers: int, width: int) -> dict[str, int]:
     widths = {"aux_hidden": layers * width, "last_hidden": width}
     return {name: dtype.itemsize * widths.get(name, 1) for name, dtype in _BLOCKS.items()}
@@ -79,7 +82,7 @@ class Cache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         if not (folder.path / _MANIFEST).exists():
-            require_files(folder, [_INDEX] * recognizes(folder), "DeepSpec cache")
+            require_files(folder, recognizes(folder), "DeepSpec cache")
             raise IncompleteCacheError(
                 f"{folder.name} is an incomplete DeepSpec cache: it has no {_MANIFEST}. Let "
                 "DeepSpec finish, or run it again into an empty folder."
@@ -88,7 +91,7 @@ class Cache(ForeignCache):
             self.warnings.append(
                 f"{folder.name}/_tmp is left from an unfinished run, and not read."
             )
-        manifest = read_document(folder, _MANIFEST, _Manifest, json.loads)
+        manifest = read_document(folder, _MANIFEST, _DeepSpecManifest, json.loads)
         self._layers = manifest.target_layer_ids
         self.fields = hidden_fields("bfloat16", manifest.hidden_size, self._layers, "last_hidden")
         self._token_bytes = _token_bytes(len(self._layers), manifest.hidden_size)
@@ -97,32 +100,30 @@ class Cache(ForeignCache):
         size, wanted = folder.stamp(_INDEX)[0], manifest.num_samples * _RECORD.itemsize
         if size != wanted:
             raise DamagedFileError(
-                _INDEX,
-                f"is truncated or too long: {size:,} bytes, not {wanted:,}",
+                _INDEX, f"is truncated or too long: {size:,} bytes, not {wanted:,}"
             )
         self._index = np.fromfile(folder.path / _INDEX, _RECORD)
         self.ids = list(map(str, range(manifest.num_samples)))
-        self.lengths = self._sound_lengths()
+        self.lengths = self._valid_lengths()
         origin = {
             "model": manifest.target_model_name_or_path,
             "data": ", ".join(manifest.source_jsonl_paths or ()),
         }
         self.origin = {name: value for name, value in origin.items() if value}
 
-    def _sound_lengths(self) -> NDArray[np.int64]:
+    def _valid_lengths(self) -> NDArray[np.int64]:
         """Return the index's lengths, with 0 for a sample that its shard does not hold whole."""
         index = self._index
-        numbers, places = np.unique(index["shard"], return_inverse=True)
+        numbers, inverse = np.unique(index["shard"], return_inverse=True)
         names = [self._shards.get(number) for number in numbers.tolist()]
-        sizes = np.array([self.folder.stamp(name)[0] if name else 0 for name in names], np.uint64)[
-            places
-        ]
-        sound = index["id"] == np.arange(len(index))
+        file_sizes = [self.folder.stamp(name)[0] if name else 0 for name in names]
+        sizes = np.array(file_sizes, np.uint64)[inverse]
+        is_valid = index["id"] == np.arange(len(index))
         for name, size in self._token_bytes.items():
-            sound &= (index[name] <= sizes) & (
+            is_valid &= (index[name] <= sizes) & (
                 index["length"].astype(np.uint64) * size <= sizes - index[name]
             )
-        return np.where(sound, index["length"], 0).astype(np.int64)
+        return np.where(is_valid, index["length"], 0).astype(np.int64)
 
     def file_of(self, sample: int) -> str:
         return self._shards.get(int(self._index["shard"][sample]), _INDEX)
@@ -167,7 +168,7 @@ class Exporter(Export):
         super().__init__(source)
         self._layers = sorted(writing.numbered_layers(source))
         if self._layers != list(source.dataset.layers):
-            self.warnings.append(f"DeepSpec's layers ascend: {writing.spell(self._layers)}.")
+            self.warnings.append(f"DeepSpec's layers ascend: {writing.layer_list(self._layers)}.")
         source.take("aux_hidden", "last_hidden", layers=self._layers)
         states = source.field("last_hidden")
         if states.dtype != "bfloat16":
@@ -185,13 +186,8 @@ class Exporter(Export):
         )
 
     def parts(self) -> Iterator[Part]:
-        names = [f"shard-{number:05d}.bin" for number in range(len(self._shards))]
-        for name, samples in zip(names, self._shards, strict=True):
-            yield Part(
-                name,
-                partial(self._write_shard, samples),
-                writing.count_tokens(self.source, samples),
-            )
+        names = list(map(_shard_name, range(len(self._shards))))
+        yield from writing.shard_parts(self.source, self._shards, _shard_name, self._write_shard)
         yield Part(_INDEX, self._write_index)
         manifest: dict[str, Any] = {
             "version": 2,

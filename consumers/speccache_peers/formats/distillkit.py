@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import yaml
@@ -23,14 +22,15 @@ from speccache.plugin import (
     TokenizerInfo,
     UnusableCacheError,
 )
-from speccache_peers.formats.distillkit_codec import Config, decode_values, unpack_bits
+from speccache_peers.formats.distillkit_codec import CompressionConfig, decode_values, unpack_bits
 from speccache_peers.formats.parquet_rows import ParquetRows
 from speccache_peers.formats.reading import (
     UnknownKindError,
+    arrow_errors,
+    first_files,
     first_readable,
     gap_problem,
     gaps,
-    is_system_error,
     not_recognised,
     numeric_columns,
     read_document,
@@ -48,10 +48,14 @@ _PLAIN = ("token_ids", "top_values")
 _GLANCE_ROWS = 64
 
 
+def shard_name(number: int) -> str:
+    return f"data_{number}.parquet"
+
+
 def recognizes(folder: ForeignFolder) -> bool:
     if CONFIG in folder.glance:
         return True
-    for name in [name for name in folder.glance if name.endswith(".parquet")][:1]:
+    for name in first_files(folder, ".parquet")[:1]:
         try:
             columns = set(_footer(folder, name).schema.to_arrow_schema().names)
         except DamagedFileError:
@@ -61,12 +65,8 @@ def recognizes(folder: ForeignFolder) -> bool:
 
 
 def _footer(folder: ForeignFolder, name: str) -> Any:
-    try:
+    with arrow_errors(name, "is truncated or damaged"):
         return pq.read_metadata(require_file(folder.path, name))
-    except (pa.ArrowException, OSError) as error:
-        if is_system_error(error):
-            raise
-        raise DamagedFileError(name, f"is truncated or damaged ({str(error).strip()})") from None
 
 
 def _parse_yaml(text: str) -> Any:
@@ -84,7 +84,7 @@ class Cache(ForeignCache):
         self.files = folder.find(".parquet")
         require_files(folder, self.files, ".parquet file")
         numbers = [int(match[1]) for match in map(_NUMBERED.fullmatch, self.files) if match]
-        self.omissions += [gap_problem(f"data_{a}.parquet", a, b) for a, b in gaps(numbers)]
+        self.omissions += [gap_problem(shard_name(a), a, b) for a, b in gaps(numbers)]
         self._groups: list[tuple[str, int]] = []
         self._starts = [0]
         self._columns = self._list_row_groups()
@@ -94,7 +94,7 @@ class Cache(ForeignCache):
         self._config = None
         attributes: dict[str, Any] = {"kind": "raw", "rows": "all"}
         if self._columns == PACKED:
-            self._config = config = read_document(folder, CONFIG, Config, _parse_yaml)
+            self._config = config = read_document(folder, CONFIG, CompressionConfig, _parse_yaml)
             self.files = [CONFIG, *self.files]
             self.tokenizer, self._width = TokenizerInfo(size=config.d), config.k
             if not config.is_exact:
@@ -173,36 +173,36 @@ class Cache(ForeignCache):
                 "folder that DistillKit's sampler wrote."
             )
 
-    def _place(self, sample: int) -> tuple[str, int, int]:
+    def _locate(self, sample: int) -> tuple[str, int, int]:
         number = bisect.bisect_right(self._starts, sample) - 1
         return *self._groups[number], sample - self._starts[number]
 
     def file_of(self, sample: int) -> str:
-        return self._place(sample)[0]
+        return self._locate(sample)[0]
 
     def _plain_width(self, sample: int) -> int:
-        place = self._place(sample)
-        row = self._values.row(*place)
-        width = _matrix(place[0], row[_PLAIN[0]], None).shape[1]
-        _matrix(place[0], row[_PLAIN[1]], width, "f")
+        location = self._locate(sample)
+        row = self._values.row(*location)
+        width = _matrix(location[0], row[_PLAIN[0]], None).shape[1]
+        _matrix(location[0], row[_PLAIN[1]], width, "f")
         if not 0 < width < 1 << 16:
-            raise DamagedFileError(place[0], f"has top-k rows of {width} slots")
+            raise DamagedFileError(location[0], f"has top-k rows of {width} slots")
         return int(width)
 
     def _ids(self, sample: int) -> NDArray[np.int64]:
-        name, *_ = place = self._place(sample)
-        ids = _flattened(name, self._tokens.row(*place)["input_ids"])
+        name, *_ = location = self._locate(sample)
+        ids = _flattened(name, self._tokens.row(*location)["input_ids"])
         return _numbers(name, ids, "iu").astype(np.int64)
 
     def read(
         self, sample: int, names: Collection[str], tokens: slice
     ) -> Mapping[str, torch.Tensor]:
-        name, *_ = place = self._place(sample)
+        name, *_ = location = self._locate(sample)
         ids = self._ids(sample)
         length = len(ids) - bool(len(ids) > 1 and ids[-1] == self._pad_id)
         values = token_fields(name, torch.from_numpy(ids), None)
         if names:
-            topk_ids, logprobs = self._decode(name, self._values.row(*place))
+            topk_ids, logprobs = self._decode(name, self._values.row(*location))
             if len(topk_ids) != len(logprobs) or len(logprobs) not in (len(ids) - 1, len(ids)):
                 raise DamagedFileError(
                     name, f"has {len(logprobs)} top-k rows for {len(ids)} tokens"
@@ -253,7 +253,6 @@ def _matrix(name: str, cell: Any, width: int | None, kinds: str = "iu") -> NDArr
     width = max(widths, default=0) if width is None else width
     if widths - {width}:
         raise DamagedFileError(
-            name,
-            f"has a top-k row of {min(widths - {width})} items, and not {width}",
+            name, f"has a top-k row of {min(widths - {width})} items, and not {width}"
         )
     return numbers.reshape(len(rows), width)

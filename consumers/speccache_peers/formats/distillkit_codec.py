@@ -11,14 +11,14 @@ from pydantic import NonNegativeInt, PositiveInt
 DType = Literal["float16", "bfloat16", "float32", "float64"]
 
 
-class Bin(pydantic.BaseModel):
+class ResidualBin(pydantic.BaseModel):
     scale_dtype: DType
     element_bits: Annotated[int, pydantic.Field(gt=0, lt=64)]
     num_elements: PositiveInt
 
 
-class Config(pydantic.BaseModel):
-    """compression_config.yaml."""
+class CompressionConfig(pydantic.BaseModel):
+    """The contents of compression_config.yaml."""
 
     d: Annotated[int, pydantic.Field(gt=1, le=1 << 32)]
     k: Annotated[int, pydantic.Field(gt=0, lt=1 << 16)]
@@ -28,7 +28,7 @@ class Config(pydantic.BaseModel):
         list[Annotated[int, pydantic.Field(ge=-64, le=64)] | Literal["sqrt", "exp"]] | None
     ) = None
     term_dtype: DType = "float32"
-    residual_bins: list[Bin] = []
+    residual_bins: list[ResidualBin] = []
     delta_encoding: bool = True
     error_diffusion: bool = False
     normalize_t: bool = False
@@ -79,13 +79,13 @@ def pack_bits(values: NDArray[np.int64], width: int) -> NDArray[np.uint8]:
 def unpack_bits(packed: NDArray[np.uint8], width: int, count: int) -> NDArray[np.int64]:
     bits = np.unpackbits(packed, axis=1, count=count * width).reshape(len(packed), count, width)
     values = np.zeros(bits.shape[:2], np.int64)
-    for place in range(width):
+    for bit in range(width):
         values <<= 1
-        values |= bits[..., place]
+        values |= bits[..., bit]
     return values
 
 
-def decode_values(config: Config, rows: NDArray[np.uint8]) -> torch.Tensor:
+def decode_values(config: CompressionConfig, rows: NDArray[np.uint8]) -> torch.Tensor:
     """Return [rows, k] as float32. Each step rounds as DistillKit's decoder does."""
     exact, coefficients, *bins = np.split(rows, np.cumsum(config.value_parts)[:-1], axis=1)
     exact_dtype, tail_width = _dtype(config.exact_dtype), config.k - config.exact_k
@@ -106,13 +106,13 @@ def decode_values(config: Config, rows: NDArray[np.uint8]) -> torch.Tensor:
     return values.float()
 
 
-def _terms(config: Config, count: int) -> torch.Tensor:
+def _terms(config: CompressionConfig, count: int) -> torch.Tensor:
     like: dict[str, Any] = {"dtype": _dtype(config.term_dtype), "device": "cpu"}
-    places = (
+    positions = (
         torch.linspace(0, 1, count, **like) if config.normalize_t else torch.arange(count, **like)
     )
     columns = [
-        places**term if isinstance(term, int) else getattr(places, term)()
+        positions**term if isinstance(term, int) else getattr(positions, term)()
         for term in config.polynomial_terms or ()
     ]
     return torch.stack(columns, 1)

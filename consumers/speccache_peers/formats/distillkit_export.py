@@ -1,7 +1,6 @@
-"""Writing DistillKit's cache, with every value as it is."""
+"""Exports DistillKit's cache, without lossy compression."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 
 from speccache.plugin import Export, ExportSource, Part
 from speccache_peers.formats import writing
-from speccache_peers.formats.distillkit import CONFIG, PACKED
-from speccache_peers.formats.distillkit_codec import Config, pack_bits
+from speccache_peers.formats.distillkit import CONFIG, PACKED, shard_name
+from speccache_peers.formats.distillkit_codec import CompressionConfig, pack_bits
 
 _BYTES = pa.list_(pa.list_(pa.uint8()))
 _SCHEMA = pa.schema({"input_ids": pa.list_(pa.uint64()), PACKED[1]: _BYTES, PACKED[0]: _BYTES})
@@ -33,7 +32,7 @@ class Exporter(Export):
                 f"{topk.attributes}. Capture with --topk-kind raw --topk-rows all."
             )
         size = writing.vocabulary_size(source)
-        self._config = Config(
+        self._config = CompressionConfig(
             d=max(2, size), k=topk.width, exact_k=topk.width, delta_encoding=False
         )
         self._sizes = source.lengths * (8 + self._config.id_bytes + sum(self._config.value_parts))
@@ -45,9 +44,8 @@ class Exporter(Export):
         return int(self._sizes.sum())
 
     def parts(self) -> Iterator[Part]:
-        for number, samples in enumerate(writing.cut_shards(self._sizes, writing.SHARD_BYTES)):
-            tokens = writing.count_tokens(self.source, samples)
-            yield Part(f"data_{number}.parquet", partial(self._write_file, samples), tokens)
+        shards = writing.cut_shards(self._sizes, writing.SHARD_BYTES)
+        yield from writing.shard_parts(self.source, shards, shard_name, self._write_file)
         text = yaml.safe_dump(self._config.model_dump(mode="json"))
         yield Part(CONFIG, lambda stream: stream.write(text.encode()))
 

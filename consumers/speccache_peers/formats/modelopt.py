@@ -11,20 +11,20 @@ from speccache import UsageError
 from speccache.plugin import DamagedFileError, Export, ExportSource, ForeignFolder, Part
 from speccache_peers.formats import writing
 from speccache_peers.formats.reading import (
-    Layer,
+    first_files,
     first_readable,
     require_files,
     starts_with_any_of,
     vocabulary_files,
 )
 from speccache_peers.formats.torch_files import SampleFile, TorchFilesCache
+from speccache_peers.layouts.layers import ascending
 
 _PRENORM = "hidden_states_prenorm"
 _VLLM = "modelopt-vllm"
 # Files that people keep beside the samples.
 _NO_SAMPLES = ("d2t.pt", "t2d.pt", "token_freq.pt", "vocab_mapping.pt")
 _MAX_NAME_LENGTH = 200
-_GLANCE_FILES = 20
 _ADVICE = {
     False: "The ids of ModelOpt's Transformers script mean the same, but for the target's last "
     "layer, which it takes after the norm: write final for that.",
@@ -33,16 +33,11 @@ _ADVICE = {
 
 
 def recognizes(folder: ForeignFolder) -> bool:
-    names = [name for name in folder.glance if name.endswith(".pt")][:_GLANCE_FILES]
-    paths = (folder.path / name for name in names)
+    paths = (folder.path / name for name in first_files(folder, ".pt"))
     return any(
         starts_with_any_of(p, b"hidden_states") and starts_with_any_of(p, b"input_ids")
         for p in paths
     )
-
-
-def _in_files_order(layers: tuple[Layer, ...]) -> list[Layer]:
-    return sorted(layers, key=lambda layer: float("inf") if layer == "final" else layer)
 
 
 class Cache(TorchFilesCache):
@@ -60,16 +55,16 @@ class Cache(TorchFilesCache):
         first = first_readable(folder, len(self.files), self._load_sample)
         self._flag = _flag(first)
         self.unread_files = vocabulary_files(folder)
-        # Only a dump that is warned of below may go without.
+        # Files may lack a mask only if the first does, which gives the warning below.
         self.has_optional_mask = not first.has("loss_mask")
         prenorm = self._is_prenorm(first)
         keys = {"aux_hidden": "aux_hidden_states"} if first.has("aux_hidden_states") else {}
         keys["last_hidden_prenorm" if prenorm else "last_hidden"] = "hidden_states"
         layers = self.describe(first, keys, _ADVICE[prenorm])
-        if list(layers) != _in_files_order(layers):
+        if list(layers) != ascending(layers):
             raise UsageError(
                 "ModelOpt stores its layers in ascending order. Give --source-layers "
-                f"{writing.spell(_in_files_order(layers))}; --layers selects in any order."
+                f"{writing.layer_list(ascending(layers))}; --layers selects in any order."
             )
         if not folder.export and (not first.has("loss_mask") or first.members["loss_mask"].all()):
             self.warnings.append(
@@ -135,10 +130,10 @@ class Exporter(Export):
             )
         else:
             writing.require_no_unnormed_last_layer(source)
-        layers = _in_files_order(source.dataset.layers)
+        layers = ascending(source.dataset.layers)
         if layers != list(source.dataset.layers):
-            self.warnings.append(f"ModelOpt's layers ascend: {writing.spell(layers)}.")
-        source.take(*["aux_hidden"] * bool(layers), self._last, layers=layers)
+            self.warnings.append(f"ModelOpt's layers ascend: {writing.layer_list(layers)}.")
+        source.take(*(["aux_hidden"] if layers else []), self._last, layers=layers)
         self.declared = {"source_layers": layers or None}
         if layers and layers[-1] != "final" and not self._prenorm and not source.manifest.target:
             self.warnings.append(
@@ -146,7 +141,7 @@ class Exporter(Export):
                 "last, it is before the norm, where ModelOpt's own dump has it after."
             )
         self.notes.append(
-            f"The files hold the layers {writing.spell(layers) or 'none'}. ModelOpt's dataset "
+            f"The files hold the layers {writing.layer_list(layers) or 'none'}. ModelOpt's dataset "
             "ignores their loss masks unless it has answer_only_loss=True."
         )
         self._paths = [

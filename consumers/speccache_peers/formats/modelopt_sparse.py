@@ -5,7 +5,6 @@ import gzip
 import json
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,19 +13,17 @@ import torch
 
 from speccache.plugin import Export, ExportSource, ForeignCache, ForeignFolder, Part, open_text
 from speccache_peers.formats import writing
-from speccache_peers.formats.reading import require_files, topk_fields
-from speccache_peers.formats.sparse_decoding import Decoded, open_shard
+from speccache_peers.formats.reading import first_files, require_files, topk_fields
+from speccache_peers.formats.sparse_decoding import DecodedDump, open_shard
 
 _SUFFIXES = (".jsonl", ".jsonl.gz")
-_GLANCE_FILES = 20
 _GLANCE_CHARACTERS = 1 << 22
 _SHARD_SLOTS = 1 << 25
 _BYTES_A_SLOT = 10
 
 
 def recognizes(folder: ForeignFolder) -> bool:
-    names = [name for name in folder.glance if name.endswith(_SUFFIXES)][:_GLANCE_FILES]
-    return any(_mentions_a_policy(folder.path / name) for name in names)
+    return any(_mentions_a_policy(folder.path / name) for name in first_files(folder, *_SUFFIXES))
 
 
 def _mentions_a_policy(path: Path) -> bool:
@@ -45,19 +42,18 @@ def _mentions_a_policy(path: Path) -> bool:
 class Cache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
-        found = folder.find(*_SUFFIXES)
+        self.files = found = folder.find(*_SUFFIXES)
         require_files(folder, found, ".jsonl or .jsonl.gz file")
-        self.files = found
-        if twins := sorted({f"{name}.gz" for name in found}.intersection(found)):
+        if duplicates := sorted({f"{name}.gz" for name in found}.intersection(found)):
             self.warnings.append(
-                f"{folder.name} has {twins[0]} both with and without .gz. Both are read: if one "
-                "is a copy, remove it."
+                f"{folder.name} has {duplicates[0]} both with and without .gz. Both are read: if "
+                "one is a copy, remove it."
             )
         if empty := [name for name in found if not folder.stamp(name)[0]]:
             self.warnings.append(
                 f"{folder.name} has {len(empty):,} empty shards, such as {empty[0]}."
             )
-        self._decoded = Decoded(folder, self.files)
+        self._decoded = DecodedDump(folder, self.files)
         summary, declared = self._decoded.summary, folder.declared
         self.ids, self.sources = summary.ids, summary.sources
         self.lengths = self._decoded.index["length"].astype(np.int64)
@@ -128,14 +124,12 @@ class Exporter(Export):
             trailing += bool(answers) and answers[-1][1] < source.lengths[sample]
         if not self.samples:
             raise source.refuse("holds supervised tokens after a prompt, and no sample has any.")
+        with_all_rows = len(source) if topk.attributes.get("rows") == "all" else 0
         for count, what in (
             (split, "have several answers, and become a record for each"),
             (trailing, "lose the unsupervised tokens after their last answer"),
             (empty, "have no answer, and are left out"),
-            (
-                len(source) * (topk.attributes.get("rows") == "all"),
-                "lose the rows of their prompts",
-            ),
+            (with_all_rows, "lose the rows of their prompts"),
         ):
             if count:
                 self.warnings.append(f"A record has one answer: {count:,} samples {what}.")
@@ -145,9 +139,9 @@ class Exporter(Export):
 
     def parts(self) -> Iterator[Part]:
         slots = self.source.supervised_counts * self._width
-        for number, samples in enumerate(writing.cut_shards(slots, _SHARD_SLOTS)):
-            tokens = writing.count_tokens(self.source, samples)
-            yield Part(f"shard-{number:06d}.jsonl.gz", partial(self._write_shard, samples), tokens)
+        shards = writing.cut_shards(slots, _SHARD_SLOTS)
+        name = "shard-{:06d}.jsonl.gz".format
+        return writing.shard_parts(self.source, shards, name, self._write_shard)
 
     def _write_shard(self, samples: range, stream: BinaryIO) -> None:
         with gzip.GzipFile("", "wb", 4, stream, mtime=0) as packed:

@@ -1,4 +1,4 @@
-"""Single rows of Parquet files, whose row groups can be larger than memory."""
+"""Reads single rows of Parquet files, whose row groups can be larger than memory."""
 
 import threading
 from collections import OrderedDict
@@ -6,17 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from speccache.plugin import DamagedFileError
-from speccache_peers.formats.reading import is_system_error
+from speccache_peers.formats.reading import arrow_errors
 
 _KEPT_BATCHES = 8
 
 
 class ParquetRows:
-    """Reads on from the last row asked for. A row behind that starts its row group again."""
+    """Reads forwards from the last row. Going backwards reads the row group from its start."""
 
     def __init__(self, folder: Path, columns: Sequence[str], batch_rows: int) -> None:
         self._folder, self._columns, self._batch_rows = folder, list(columns), batch_rows
@@ -32,10 +31,10 @@ class ParquetRows:
             for (kept_name, kept_group, first), batch in self._kept.items():
                 if (kept_name, kept_group) == (name, group) and 0 <= row - first < len(batch):
                     return batch.slice(row - first, 1)
-            place, self._next = self._next, None
-            if place is None or place[:2] != (name, group) or place[2] > row:
-                place, self._batches = (name, group, 0), self._read(name, group)
-            first = place[2]
+            cursor, self._next = self._next, None
+            if cursor is None or cursor[:2] != (name, group) or cursor[2] > row:
+                cursor, self._batches = (name, group, 0), self._read(name, group)
+            first = cursor[2]
             for batch in self._batches:
                 self._kept[name, group, first] = batch
                 if len(self._kept) > _KEPT_BATCHES:
@@ -47,17 +46,15 @@ class ParquetRows:
             raise DamagedFileError(name, "has fewer rows than its footer says")
 
     def _read(self, name: str, group: int) -> Iterator[Any]:
-        try:
-            with pq.ParquetFile(
+        with (
+            arrow_errors(name, "is damaged"),
+            pq.ParquetFile(
                 self._folder / name,
                 buffer_size=1 << 20,
                 pre_buffer=False,
                 page_checksum_verification=True,
-            ) as file:
-                yield from file.iter_batches(
-                    self._batch_rows, [group], self._columns, use_threads=False
-                )
-        except (pa.ArrowException, OSError) as error:
-            if is_system_error(error) or isinstance(error, FileNotFoundError):
-                raise
-            raise DamagedFileError(name, f"is damaged ({str(error).strip()})") from None
+            ) as file,
+        ):
+            yield from file.iter_batches(
+                self._batch_rows, [group], self._columns, use_threads=False
+            )

@@ -1,5 +1,6 @@
-"""What the readers of several formats share."""
+"""Helpers that the readers of several formats share."""
 
+import contextlib
 import errno
 import itertools
 import re
@@ -15,8 +16,8 @@ import torch
 
 from speccache import Field, NotACacheError, UsageError
 from speccache.plugin import DamagedFileError, ForeignFolder, Problem, UnusableCacheError, open_text
+from speccache_peers.layouts.layers import Layer
 
-Layer = int | Literal["final"]
 FloatType = Literal["bfloat16", "float16", "float32"]
 FLOAT_TYPES: dict[torch.dtype, FloatType] = {
     torch.bfloat16: "bfloat16",
@@ -25,8 +26,10 @@ FLOAT_TYPES: dict[torch.dtype, FloatType] = {
 }
 _MAX_DOCUMENT_CHARACTERS = 1 << 26
 _MOST_TRIES = 64
+#: A format is recognised by at most this many of a folder's files.
+GLANCE_FILES = 20
 _VOCABULARY_FILE = re.compile(r"(.*/)?((d2t|t2d)(-[0-9]+)?\.(pt|npy)|vocab_mapping\.pt)")
-# What pydantic finds in a document of another tool or version, as against a wrong value.
+# These pydantic errors mean a document of another tool or version, and not a corrupt value.
 _OTHER_SCHEMA = ("missing", "literal_error", "model_type")
 
 Result = TypeVar("Result")
@@ -34,7 +37,7 @@ Document = TypeVar("Document", bound=pydantic.BaseModel)
 
 
 class UnknownKindError(DamagedFileError):
-    """An intact file that does not hold what the format does.
+    """An intact file whose contents do not match the format.
 
     Among samples that can be read it is one bad sample. Otherwise the folder is of another format.
     """
@@ -52,13 +55,24 @@ def not_recognised(folder: ForeignFolder, error: UnknownKindError) -> NotACacheE
 
 
 def is_system_error(error: BaseException) -> bool:
-    """Whether a read failed for a reason of the machine's, which says nothing about the bytes.
+    """Whether a read failed because of the machine, and not because the file is corrupt.
 
-    Parsers raise OSError for bad bytes too, but without a number.
+    Parsers raise OSError for bad bytes too, but without an errno.
     """
     if isinstance(error, OSError):
         return error.errno not in (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
     return isinstance(error, MemoryError)
+
+
+@contextlib.contextmanager
+def arrow_errors(file: str, cause: str) -> Iterator[None]:
+    """Report what pyarrow raises for corrupt bytes as damage to `file`."""
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if is_system_error(error) or isinstance(error, FileNotFoundError):
+            raise
+        raise DamagedFileError(file, f"{cause} ({str(error).strip()})") from None
 
 
 def require_file(folder: Path, name: str) -> Path:
@@ -69,6 +83,10 @@ def require_file(folder: Path, name: str) -> Path:
     except (FileNotFoundError, NotADirectoryError):
         pass
     raise DamagedFileError(name, "is missing")
+
+
+def first_files(folder: ForeignFolder, *suffixes: str) -> list[str]:
+    return [name for name in folder.glance if name.endswith(suffixes)][:GLANCE_FILES]
 
 
 def vocabulary_files(folder: ForeignFolder) -> list[str]:
@@ -93,10 +111,10 @@ def read_document(
             text = open_text(file).read(_MAX_DOCUMENT_CHARACTERS)
         return kind.model_validate(parse(text))
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"])) or "its content"
-        cause = f"does not fit the format ({place}: {fault['msg']})"
-        if fault["type"] in _OTHER_SCHEMA:
+        first = error.errors()[0]
+        location = ".".join(map(str, first["loc"])) or "its content"
+        cause = f"does not fit the format ({location}: {first['msg']})"
+        if first["type"] in _OTHER_SCHEMA:
             raise not_recognised(folder, UnknownKindError(name, cause)) from None
         raise DamagedFileError(name, cause) from None
     except (ValueError, RecursionError) as error:
@@ -104,7 +122,7 @@ def read_document(
 
 
 def starts_with_any_of(path: Path, *words: bytes) -> bool:
-    """Whether a file's first bytes hold one of these."""
+    """Whether one of these words occurs in the file's first 64 KiB."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -112,8 +130,8 @@ def starts_with_any_of(path: Path, *words: bytes) -> bool:
     return any(word in start for word in words)
 
 
-def require_files(folder: ForeignFolder, files: Sequence[str], what: str) -> None:
-    if not files:
+def require_files(folder: ForeignFolder, found: Sequence[str] | bool, what: str) -> None:
+    if not found:
         raise NotACacheError(f"{folder.name} holds no {what}. Check the path and --from.")
 
 
@@ -217,7 +235,7 @@ def unpadded_length(tokens: dict[str, torch.Tensor], pad_id: int) -> int:
 
 
 def split_layers(file: str, flat: torch.Tensor, count: int) -> torch.Tensor:
-    """Turn layers that lie side by side, [T, L * H], into [T, L, H]."""
+    """Turn concatenated layers, [T, L * H], into [T, L, H]."""
     if flat.dim() != 2 or flat.shape[1] % count:
         raise DamagedFileError(
             file, f"has states of {list(flat.shape)}, which are no {count} layers"

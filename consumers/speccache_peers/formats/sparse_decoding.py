@@ -1,4 +1,4 @@
-"""A sparse dump, parsed once into flat arrays outside its folder."""
+"""Parses ModelOpt's sparse dump once, into flat arrays that are kept outside its folder."""
 
 import dataclasses
 import gzip
@@ -16,7 +16,7 @@ from speccache.plugin import DamagedFileError, ForeignFolder, Problem, UnusableC
 from speccache_peers.formats.reading import UnknownKindError, not_recognised, require_file
 from speccache_peers.formats.sparse_records import (
     BadRecordError,
-    Record,
+    SparseRecord,
     UnknownRecordError,
     parse_record,
 )
@@ -30,7 +30,7 @@ _LISTED = 5
 
 
 @dataclass
-class Summary:
+class DumpSummary:
     """What a pass over the dump found."""
 
     shards: int
@@ -43,14 +43,14 @@ class Summary:
     bad_records: list[tuple[str, str]] = field(default_factory=list)
     damaged_shards: list[tuple[str, str]] = field(default_factory=list)
     cut_records: list[tuple[str, str]] = field(default_factory=list)
-    #: Each shard's first bad record that is whole JSON of another kind.
+    #: Each shard's first bad record that is valid JSON of another kind.
     unknown_records: list[tuple[str, str]] = field(default_factory=list)
     #: The keys of lists that no field holds.
     unread: list[str] = field(default_factory=list)
 
     @property
     def problems(self) -> list[Problem]:
-        return [Problem(*place) for place in self.damaged_shards + self.bad_records]
+        return [Problem(*entry) for entry in self.damaged_shards + self.bad_records]
 
     def require_usable(self, folder: ForeignFolder) -> None:
         rate, bad = folder.declared.max_reject_rate, len(self.bad_records)
@@ -62,7 +62,7 @@ class Summary:
         problems = self.problems
         listed = "".join(f"\n  {problem}" for problem in problems[:_LISTED])
         remedy = (
-            "Mend or remove them or, to go on without them, give `speccache convert` a higher "
+            "Fix or remove them or, to go on without them, give `speccache convert` a higher "
             "--max-reject-rate (max_reject_rate= in Python)."
         )
         if not self.ids:
@@ -75,7 +75,7 @@ class Summary:
         )
 
 
-class Decoded:
+class DecodedDump:
     """The dump's records by number. The first process that needs them decodes them for all."""
 
     def __init__(self, folder: ForeignFolder, shards: Sequence[str]) -> None:
@@ -112,22 +112,22 @@ def open_shard(file: BinaryIO) -> BinaryIO:
     return cast(BinaryIO, gzip.GzipFile(fileobj=file)) if is_zipped else file
 
 
-def _load_summary(path: Path) -> Summary:
-    return Summary(**json.loads(path.read_bytes()))
+def _load_summary(path: Path) -> DumpSummary:
+    return DumpSummary(**json.loads(path.read_bytes()))
 
 
 def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
-    # What a refused pass found is kept, so that the ranks that waited need not each find it again.
+    # A refused pass keeps its summary, so that the waiting ranks need not each parse the dump.
     refused = out.with_name(out.name.partition(".")[0] + ".refused")
     if refused.exists():
         _load_summary(refused).require_usable(folder)
     folder.reporter.note(f"Decoding {folder.name} into {out.parent}.")
-    summary, index = Summary(len(shards)), bytearray()
+    summary, index = DumpSummary(len(shards)), bytearray()
     sizes = [folder.stamp(name)[0] for name in shards]
     done, total = 0, sum(sizes)
     with (out / _VALUES).open("wb") as values:
         for number, name in enumerate(shards):
-            found, entries = Summary(1), bytearray()
+            found, entries = DumpSummary(1), bytearray()
             try:
                 for line, record, position in _records(
                     require_file(folder.path, name), name, found
@@ -135,8 +135,8 @@ def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
                     _count(found, record, name, line)
                     arrays = (record.input_ids, record.counts, record.token_ids, record.logprobs)
                     data = b"".join(array.tobytes() for array in arrays)
-                    place = (values.tell(), values.write(data), xxhash.xxh3_64_intdigest(data))
-                    entry = (*place, len(record.input_ids), record.prompt_length, number)
+                    extent = (values.tell(), values.write(data), xxhash.xxh3_64_intdigest(data))
+                    entry = (*extent, len(record.input_ids), record.prompt_length, number)
                     entries += np.array(entry, _ENTRY).tobytes()
                     folder.reporter.progress("decode", done + position, total, "bytes")
             except EOFError:
@@ -147,7 +147,7 @@ def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
                 cause = (
                     error.cause if isinstance(error, DamagedFileError) else f"is damaged ({error})"
                 )
-                found, entries = Summary(1, damaged_shards=[(name, cause)]), bytearray()
+                found, entries = DumpSummary(1, damaged_shards=[(name, cause)]), bytearray()
             _merge(summary, found)
             index += entries
             done += sizes[number]
@@ -161,8 +161,8 @@ def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
         raise
 
 
-def _records(path: Path, name: str, found: Summary) -> Iterator[tuple[int, Record, int]]:
-    """Yield each sound record with its line's number and the bytes read, and list the others."""
+def _records(path: Path, name: str, found: DumpSummary) -> Iterator[tuple[int, SparseRecord, int]]:
+    """Yield each valid record with its line number and the bytes read. List the others."""
     if name.endswith(".gz") and not path.stat().st_size:
         raise DamagedFileError(name, "is empty")
     with path.open("rb") as file:
@@ -182,7 +182,7 @@ def _records(path: Path, name: str, found: Summary) -> Iterator[tuple[int, Recor
                         found.unknown_records.append((name, f"{error} in line {number}"))
 
 
-def _count(found: Summary, record: Record, name: str, line: int) -> None:
+def _count(found: DumpSummary, record: SparseRecord, name: str, line: int) -> None:
     found.ids.append(f"{name}:{line}" if record.id is None else record.id)
     found.sources.append(record.source)
     found.width = max(found.width, record.width)
@@ -193,10 +193,10 @@ def _count(found: Summary, record: Record, name: str, line: int) -> None:
         found.cut_records.append((name, f"line {line}"))
 
 
-def _merge(summary: Summary, found: Summary) -> None:
+def _merge(summary: DumpSummary, found: DumpSummary) -> None:
     summary.width = max(summary.width, found.width)
     summary.rows += found.rows
     summary.mass += found.mass
-    for member in dataclasses.fields(Summary):
+    for member in dataclasses.fields(DumpSummary):
         if isinstance(items := getattr(summary, member.name), list):
             items += getattr(found, member.name)

@@ -1,4 +1,4 @@
-"""One line of a sparse dump: checked, and as arrays in which only filled slots are left."""
+"""Parses and checks one line of ModelOpt's sparse dump, and keeps only the filled top-k slots."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 _LISTS = ("prompt_ids", "gen_ids", "topk_tok", "topk_lp")
 _MAX_WIDTH = (1 << 16) - 1
-# Below this a probability is 0 even as a double. Writers of strict JSON put such for -Infinity.
+# Below this a probability is 0 even as a double. Strict JSON writers use such values for -Inf.
 _LOWEST_LOGPROB = -746
 _HIGHEST_LOGPROB = 0.01
 
@@ -20,11 +20,11 @@ class BadRecordError(ValueError):
 
 
 class UnknownRecordError(BadRecordError):
-    """Whole JSON, of another kind."""
+    """Valid JSON that is not a record of this format."""
 
 
 @dataclass(frozen=True)
-class Record:
+class SparseRecord:
     id: str | None
     source: str
     prompt_length: int
@@ -41,7 +41,7 @@ class Record:
     unread: frozenset[str]
 
 
-def parse_record(line: str) -> Record:
+def parse_record(line: str) -> SparseRecord:
     try:
         members = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -53,7 +53,7 @@ def parse_record(line: str) -> Record:
             raise UnknownRecordError(f"has no list {name}")
     lengths = [len(members[name]) for name in _LISTS[1:]]
     prompt = members["prompt_ids"]
-    # Without a prompt, no position came before the first token, so it stands in for one.
+    # Without a prompt, no position came before the first token, so that token becomes the prompt.
     skipped = 0 if prompt else 1
     generated = members["gen_ids"][: min(lengths)]
     tokens, logprobs = (members[name][skipped : min(lengths)] for name in _LISTS[2:])
@@ -78,7 +78,7 @@ def parse_record(line: str) -> Record:
         order = np.lexsort((-values, rows))
         ids, values = ids[order], values[order]
     given_id, source = members.get("id"), members.get("source")
-    return Record(
+    return SparseRecord(
         id=None if given_id is None else str(given_id),
         source="" if source is None else str(source),
         prompt_length=len(prompt) + skipped,

@@ -26,13 +26,13 @@ from speccache_objectives import DraftVocabulary
 from speccache_peers.formats import writing
 from speccache_peers.formats.reading import (
     UnknownKindError,
+    arrow_errors,
     declared_layers,
     first_readable,
     float_type,
     gap_problem,
     gaps,
     hidden_fields,
-    is_system_error,
     not_recognised,
     numeric_columns,
     read_document,
@@ -63,7 +63,7 @@ class _DataFile(pydantic.BaseModel):
     filename: Annotated[str, pydantic.Field(pattern=r"^\w[\w.-]*$")]
 
 
-class _State(pydantic.BaseModel):
+class _DatasetState(pydantic.BaseModel):
     files: list[_DataFile] = pydantic.Field(alias="_data_files", min_length=1)
 
 
@@ -85,12 +85,10 @@ def _is_flat_list(kind: Any) -> bool:
 class Cache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
-        require_files(
-            folder,
-            [_STATE] * (recognizes(folder) or (folder.path / _STATE).exists()),
-            "saved data set",
-        )
-        tables = [file.filename for file in read_document(folder, _STATE, _State, json.loads).files]
+        has_table = recognizes(folder) or (folder.path / _STATE).exists()
+        require_files(folder, has_table, "saved data set")
+        state = read_document(folder, _STATE, _DatasetState, json.loads)
+        tables = [file.filename for file in state.files]
         batches = [(name, batch) for name in tables for batch in self._map_table(name)]
         self._batches = batches
         self._starts = np.cumsum([0, *(len(batch) for _, batch in batches)])
@@ -119,16 +117,12 @@ class Cache(ForeignCache):
 
     def _map_table(self, name: str) -> list[Any]:
         """Return a file's record batches, as views of a map that holds no descriptor."""
-        try:
+        with arrow_errors(name, "is truncated, or no table of tokens"):
             with pa.memory_map(str(require_file(self.folder.path, name))) as file:
                 stream = pa.ipc.open_stream(file)
                 schema, batches = stream.schema, list(stream)
             for batch in batches:
                 batch.validate()
-        except (pa.ArrowException, OSError) as error:
-            if is_system_error(error):
-                raise
-            raise DamagedFileError(name, f"is truncated, or no table of tokens ({error})") from None
         types = dict(zip(schema.names, schema.types, strict=True))
         if not all(_is_flat_list(types.get(column, pa.null())) for column in _COLUMNS):
             columns = ", ".join(f"{column} ({kind})" for column, kind in types.items())
@@ -161,10 +155,10 @@ class Cache(ForeignCache):
         self, sample: int, names: Collection[str], tokens: slice
     ) -> Mapping[str, torch.Tensor]:
         row = self._rows[sample]
-        place = int(np.searchsorted(self._starts, row, "right")) - 1
-        table, batch = self._batches[place]
+        position = int(np.searchsorted(self._starts, row, "right")) - 1
+        table, batch = self._batches[position]
         try:
-            cells = [batch[name].slice(row - self._starts[place], 1) for name in _COLUMNS]
+            cells = [batch[name].slice(row - self._starts[position], 1) for name in _COLUMNS]
             for cell in cells:
                 cell.validate(full=True)
             ids, mask = (torch.from_numpy(np.array(cell.flatten())) for cell in cells)
@@ -209,7 +203,7 @@ class Exporter(Export):
     def __init__(self, source: ExportSource) -> None:
         super().__init__(source)
         layers = writing.numbered_layers(source)
-        source.take(*["aux_hidden"] * bool(layers), "last_hidden_prenorm")
+        source.take(*(["aux_hidden"] if layers else []), "last_hidden_prenorm")
         self.warnings += writing.warn_of_order(layers)
         self._draft_size = writing.checked_draft_size(source)
         self.declared = {"source_layers": layers or None}
@@ -266,7 +260,7 @@ class Exporter(Export):
         lengths = self.source.lengths[samples.start : samples.stop]
         with pa.ipc.new_stream(stream, _SCHEMA) as writer:
             for group in writing.cut_shards(lengths, _BATCH_TOKENS):
-                rows = [self.source.tokens(samples[place]) for place in group]
+                rows = [self.source.tokens(samples[position]) for position in group]
                 columns: dict[str, Any] = {
                     name: [row[name].numpy().astype(str(kind)) for row in rows]
                     for name, kind in _COLUMNS.items()

@@ -15,9 +15,7 @@ import torch
 
 from speccache import StorageError, UsageError
 from speccache.plugin import DamagedFileError, ForeignCache
-from speccache_peers.formats.layer_count import contradicting_count
 from speccache_peers.formats.reading import (
-    Layer,
     UnknownKindError,
     declared_layers,
     float_type,
@@ -27,8 +25,13 @@ from speccache_peers.formats.reading import (
     split_layers,
     token_fields,
 )
+from speccache_peers.layouts.layers import Layer
 
 _PIECE_BYTES = 1 << 20
+_MOST_LAYERS = 64
+_COUNTED_ROWS = 256
+# Standard deviations of the agreement by chance. One is at most 1 / sqrt(channels compared).
+_CHANCE_SPREADS = 4
 
 
 class SampleFile:
@@ -46,7 +49,7 @@ class SampleFile:
         return isinstance(value, torch.Tensor) and value.numel() > 0
 
     def tensor_keys(self) -> set[str]:
-        """Name the members that hold arrays, or may: all but names, flags and empty ones."""
+        """Name the members that may hold arrays: all except strings, flags and empty ones."""
         return {
             str(key)
             for key, value in self.members.items()
@@ -75,7 +78,7 @@ class SampleFile:
             shapes = ", ".join(f"{t.dtype} {list(t.shape)}" for t in (*masks, *states))
             raise UnknownKindError(self.name, f"has {len(ids)} tokens, and tensors of {shapes}")
         float_type(self.name, last)
-        # Dead states are all alike, so they cannot show which layer is the final state.
+        # NaN or zero states are all alike, so they cannot show which layer is the final state.
         if not last.nan_to_num(0, 0, 0).any():
             raise DamagedFileError(
                 self.name, f"{[*keys.values()][-1]} holds only NaN, Inf or zeros"
@@ -111,8 +114,8 @@ class TorchFilesCache(ForeignCache):
                     f"The layers of {self.folder.name} are {aux.shape[1]} wide together, so they "
                     f"are not {len(layers)}. Name all that it holds in --source-layers."
                 )
-            is_told = last or self.folder.export
-            if not is_told and (count := contradicting_count(aux, len(layers))):
+            is_known = last or self.folder.export
+            if not is_known and (count := _contradicting_count(aux, len(layers))):
                 raise UsageError(
                     f"The states of {self.folder.name} are those of {count} layers, "
                     f"{aux.shape[1] // count} wide each, and --source-layers names {len(layers)}. "
@@ -174,6 +177,26 @@ class TorchFilesCache(ForeignCache):
         return {name: tensor[:length][tokens] for name, tensor in values.items()}
 
 
+def _contradicting_count(states: torch.Tensor, declared: int) -> int | None:
+    """Return the L that `states` [T, L * H] clearly show, if it is not the declared count.
+
+    A layer adds to the residual stream, so a channel correlates with itself a layer later.
+    """
+    rows = states[:_COUNTED_ROWS].float().nan_to_num(0, 0, 0)
+    signs, width = (rows - rows.median(0).values).sign(), rows.shape[1]
+    agreement = {
+        count: float((signs[:, : -width // count] * signs[:, width // count :]).mean())
+        for count in range(2, _MOST_LAYERS + 1)
+        if width % count == 0
+    }
+    best = max(agreement, key=lambda count: agreement[count], default=declared)
+    margin = agreement.get(best, 0) - agreement.get(declared, 0)
+    chance = _CHANCE_SPREADS / (width / 2) ** 0.5
+    # A true count's multiples show nothing, and its divisors less than itself.
+    is_plain = agreement.get(best, 0) > chance if best % declared == 0 else margin > chance
+    return best if best != declared and is_plain else None
+
+
 def _load(path: Path, name: str, whole: bool) -> Any:
     with path.open("rb") as file:
         magic = file.read(2)
@@ -214,7 +237,7 @@ def _loads_without_values(data: bytes) -> bool:
 
 
 def _is_whole_pickle(data: bytes, is_refused: bool) -> bool:
-    """torch's old format is several pickles, and then the tensors. Nothing is run to tell."""
+    """torch's old format is several pickles, and then the tensors. This only scans opcodes."""
     stream = io.BytesIO(data)
     try:
         for _ in pickletools.genops(stream):

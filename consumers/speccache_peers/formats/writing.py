@@ -1,7 +1,7 @@
-"""What the exporters of several formats share."""
+"""Helpers that the exporters of several formats share."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from speccache.plugin import ExportSource, Part, within_budget
 from speccache_objectives import DraftVocabulary
-from speccache_peers.formats.reading import Layer
+from speccache_peers.layouts.layers import Layer
 
 #: A resume loses at most about this much work.
 SHARD_BYTES = 1 << 30
@@ -34,8 +34,13 @@ def cut_shards(sizes: NDArray[np.int64], most: int) -> list[range]:
     return [range(group[0], group[-1] + 1) for group in groups]
 
 
-def count_tokens(source: ExportSource, samples: range) -> int:
-    return int(source.lengths[samples.start : samples.stop].sum())
+def shard_parts(
+    source: ExportSource, shards: Sequence[range], name: Callable[[int], str], write: Any
+) -> Iterator[Part]:
+    """Yield a file for each range of samples, which `write(samples, stream)` fills."""
+    for number, samples in enumerate(shards):
+        tokens = int(source.lengths[samples.start : samples.stop].sum())
+        yield Part(name(number), partial(write, samples), tokens)
 
 
 def write_tensor(stream: BinaryIO, tensor: torch.Tensor) -> None:
@@ -53,7 +58,7 @@ def save_tensors(members: dict[str, Any], stream: BinaryIO) -> None:
     torch.save(alone, stream)
 
 
-def spell(layers: Sequence[Layer]) -> str:
+def layer_list(layers: Sequence[Layer]) -> str:
     return ",".join(map(str, layers))
 
 
@@ -61,7 +66,7 @@ def numbered_layers(source: ExportSource) -> list[int]:
     """Return the chosen layers, for a format in which none can be the state after the norm."""
     layers = [layer for layer in source.dataset.layers if layer != "final"]
     if len(layers) < len(source.dataset.layers):
-        remedy = f"Choose the others with --layers {spell(layers)}."
+        remedy = f"Choose the others with --layers {layer_list(layers)}."
         raise source.refuse(
             "has no layer that means final, the state after the norm. "
             + (remedy if layers else "It needs a numbered one among --layers.")
@@ -70,16 +75,16 @@ def numbered_layers(source: ExportSource) -> list[int]:
 
 
 def warn_of_order(layers: Sequence[int]) -> list[str]:
-    """For a format that records no order, so that its trainer cannot notice a wrong one."""
+    """Use this where the format records no order, so that its trainer cannot check it."""
     warning = (
-        f"The files will hold the layers in the order {spell(layers)}, and a server gives a draft "
-        f"its layers in ascending order. Give --layers {spell(sorted(layers))}."
+        f"The files will hold the layers in the order {layer_list(layers)}, and a server gives a "
+        f"draft its layers in ascending order. Give --layers {layer_list(sorted(layers))}."
     )
-    return [warning] * (list(layers) != sorted(layers))
+    return [warning] if list(layers) != sorted(layers) else []
 
 
 def require_no_unnormed_last_layer(source: ExportSource) -> None:
-    """For a format in which the last layer's number means the state after the norm."""
+    """Use this where the last layer's number means the hidden state after the norm."""
     target = source.manifest.target
     if target and target.num_layers - 1 in source.dataset.layers:
         raise source.refuse(
@@ -92,7 +97,7 @@ def require_no_unnormed_last_layer(source: ExportSource) -> None:
 def require_three_layers(source: ExportSource) -> None:
     if len(layers := source.dataset.layers) != 3:
         raise source.refuse(
-            f"takes exactly three layers, and has {spell(layers)}. Choose three with --layers."
+            f"takes exactly three layers, and has {layer_list(layers)}. Choose three with --layers."
         )
 
 

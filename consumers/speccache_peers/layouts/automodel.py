@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 
+from speccache import UsageError
+from speccache_objectives import DraftVocabulary
 from speccache_peers.layouts.layers import require_numbered, require_three
-from speccache_peers.layouts.rows import FixedLength, Rows, choose_pad_id, real_tokens, shift_left
+from speccache_peers.layouts.rows import (
+    FixedLength,
+    Tensors,
+    choose_pad_id,
+    real_tokens,
+    shift_left,
+)
 
 # Bounds the logits held at once: 150 MB for a vocabulary of 150,000.
 _ROWS_AT_ONCE = 256
@@ -21,7 +29,7 @@ class _Padded(FixedLength):
         self.require("aux_hidden", "last_hidden")
         self._pad = choose_pad_id(self, self.pad_id)
 
-    def _tokens(self, rows: Rows, lengths: list[int]) -> torch.Tensor:
+    def _tokens(self, rows: Tensors, lengths: list[int]) -> torch.Tensor:
         return rows["input_ids"].where(real_tokens(rows, lengths), self._pad)
 
 
@@ -37,7 +45,7 @@ class DSpark(_Padded):
                 f"Open the Dataset with layers={wanted}."
             )
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         return {
             "input_ids": self._tokens(rows, lengths),
             "loss_mask": rows["loss_mask"].long(),
@@ -66,7 +74,7 @@ class Eagle3(_Padded):
             )
         self._selected = self._checked_vocabulary(head.num_logits)
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         real = real_tokens(rows, lengths)
         return {
             "input_ids": shift_left(self._tokens(rows, lengths)),
@@ -78,19 +86,19 @@ class Eagle3(_Padded):
             "with_next": shift_left(real).flatten().nonzero()[:, 0],
         }
 
-    def finish(self, batch: Rows) -> dict[str, Any]:
+    def finish(self, batch: Tensors) -> dict[str, Any]:
         states, with_next = batch.pop("last_hidden"), batch.pop("with_next")
         shape, dtype, device = states.shape[:2], states.dtype, states.device
         selected = self._selected.to(device)
         # Rows without a next token get what zero logits give, as the peer's last row does.
         probs = states.new_full((shape.numel(), len(selected)), 1 / len(selected))
         best_is_selected = torch.zeros(shape.numel(), dtype=torch.bool, device=device)
-        for places in with_next.split(_ROWS_AT_ONCE):
-            following = states.flatten(0, 1)[places + 1]
+        for positions in with_next.split(_ROWS_AT_ONCE):
+            following = states.flatten(0, 1)[positions + 1]
             # Most CPUs multiply 16-bit matrices several times slower.
             logits = self.dataset.logits(following.float() if device.type == "cpu" else following)
-            probs[places] = logits[:, selected].float().softmax(-1).to(dtype)
-            best_is_selected[places] = torch.isin(logits.argmax(-1), selected)
+            probs[positions] = logits[:, selected].float().softmax(-1).to(dtype)
+            best_is_selected[positions] = torch.isin(logits.argmax(-1), selected)
         return batch | {
             "position_mask": (best_is_selected.view(shape) & batch["loss_mask"].bool())[..., None],
             "target_probs": probs.unflatten(0, shape),
@@ -100,16 +108,10 @@ class Eagle3(_Padded):
         given = range(size) if self.selected_token_ids is None else self.selected_token_ids
         try:
             ids = torch.as_tensor(given, device="cpu")
-        except (TypeError, ValueError, RuntimeError):
-            ids = torch.empty(0)
-        if (
-            ids.dtype not in (torch.int32, torch.int64)
-            or ids.dim() != 1
-            or not 0 < len(ids) == len(ids.unique())
-            or not 0 <= ids.min() <= ids.max() < size
-        ):
+            ids = ids.long() if ids.dtype == torch.int32 else ids.clone()
+            return DraftVocabulary(ids, size).token_ids
+        except (TypeError, ValueError, RuntimeError, UsageError):
             raise self.refusal(
                 f"takes as selected_token_ids a list of distinct target ids, from 0 to {size - 1}, "
                 "in the order of the draft's logits. A d2t holds offsets: add 0, 1, 2, ... to it."
-            )
-        return ids.long().clone()
+            ) from None

@@ -6,7 +6,7 @@ import torch
 
 from speccache.plugin import Layout
 from speccache_peers.layouts.layers import require_ascending, require_numbered
-from speccache_peers.layouts.rows import Rows, real_tokens
+from speccache_peers.layouts.rows import Tensors, real_tokens
 
 
 @dataclass(eq=False, kw_only=True)
@@ -16,7 +16,7 @@ class DeepSpec(Layout):
         require_numbered(self)
         require_ascending(self)
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         return {
             "input_ids": rows["input_ids"].int(),
             "loss_mask": rows["loss_mask"].to(torch.uint8),

@@ -1,6 +1,15 @@
-"""Refusing layers that a peer's draft would train on, and never be given in serving."""
+"""Refuses a choice of layers that a peer's draft would never be given in serving."""
+
+from collections.abc import Iterable
+from typing import Literal
 
 from speccache.plugin import Layout
+
+Layer = int | Literal["final"]
+
+
+def ascending(layers: Iterable[Layer]) -> list[Layer]:
+    return sorted(layers, key=lambda layer: float("inf") if layer == "final" else layer)
 
 
 def require_numbered(layout: Layout) -> None:
@@ -14,11 +23,10 @@ def require_numbered(layout: Layout) -> None:
 
 def require_ascending(layout: Layout) -> None:
     layers = list(layout.dataset.layers)
-    ascending = sorted(layers, key=lambda layer: float("inf") if layer == "final" else layer)
-    if layers != ascending:
+    if layers != ascending(layers):
         raise layout.refusal(
             f"takes layers in ascending order, and this Dataset has {layers}. "
-            f"Open it with layers={ascending}."
+            f"Open it with layers={ascending(layers)}."
         )
 
 

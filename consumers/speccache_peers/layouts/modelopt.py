@@ -8,7 +8,7 @@ import torch
 from speccache_peers.layouts.layers import require_ascending
 from speccache_peers.layouts.rows import (
     FixedLength,
-    Rows,
+    Tensors,
     last_tokens,
     real_tokens,
     shift_left,
@@ -35,7 +35,7 @@ class HiddenStates(FixedLength):
         self.require(*([] if without_aux else ["aux_hidden"]), self._last)
         require_ascending(self)
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         real, last = real_tokens(rows, lengths), rows[self._last]
         labels = shift_left(rows["input_ids"])
         labels[last_tokens(lengths)] = _NO_LABEL
@@ -49,7 +49,7 @@ class HiddenStates(FixedLength):
         }
         return {name: values[:, : self.max_length].contiguous() for name, values in batch.items()}
 
-    def finish(self, batch: Rows) -> dict[str, Any]:
+    def finish(self, batch: Tensors) -> dict[str, Any]:
         outputs = {name: batch.pop(name) for name in _NESTED}
         return {**batch, "base_model_outputs": {**outputs, "base_hidden_prenorm": self._prenorm}}
 
@@ -67,7 +67,7 @@ class SparsePolicy(FixedLength):
                 f"{kind or 'of no stated kind'}. Capture again with --topk-kind policy."
             )
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         mask = rows["loss_mask"]
         # No row comes before a sample's first token.
         mask[:, 0] = False

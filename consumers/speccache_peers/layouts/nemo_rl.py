@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from speccache.plugin import Layout
-from speccache_peers.layouts.rows import Rows, choose_pad_id, real_tokens
+from speccache_peers.layouts.rows import Tensors, choose_pad_id, real_tokens
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,7 +24,7 @@ class Routes(Layout):
         else:
             self._dtype = torch.int16 if routes.carrier.itemsize <= 2 else torch.int32
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         routes = rows["routed_experts"].to(self._dtype)
         # An engine never routes the last token. It and the padding get a route that replays.
         filler = torch.arange(routes.shape[-1], dtype=self._dtype, device=routes.device)

@@ -1,4 +1,4 @@
-"""What several peers do to padded rows."""
+"""Padding and shifting helpers that several layouts share."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 
 from speccache.plugin import Layout
 
-Rows = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -20,7 +20,7 @@ class FixedLength(Layout):
         return (self.max_length or self.longest) if self.fixed_length else 0
 
 
-def real_tokens(rows: Rows, lengths: list[int]) -> torch.Tensor:
+def real_tokens(rows: Tensors, lengths: list[int]) -> torch.Tensor:
     """Return where the rows hold no padding."""
     ids = rows["input_ids"]
     return torch.arange(ids.shape[1], device=ids.device) < ids.new_tensor(lengths)[:, None]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from speccache.plugin import Layout
 from speccache_peers.layouts.layers import require_ascending, require_numbered, require_three
-from speccache_peers.layouts.rows import Rows, last_tokens, real_tokens
+from speccache_peers.layouts.rows import Tensors, last_tokens, real_tokens
 
 
 @dataclass(eq=False, kw_only=True)
@@ -15,7 +15,7 @@ class Eagle3(Layout):
         require_numbered(self)
         require_ascending(self)
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         loss_mask = rows["loss_mask"].long()
         loss_mask[last_tokens(lengths)] = 0
         return {
@@ -36,7 +36,7 @@ class DFlash(Layout):
         require_numbered(self)
         require_ascending(self)
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         mask = rows["loss_mask"]
         if self.check_masks and not (mask[:, 1:] & mask[:, :-1]).any(1).all():
             raise self.refusal(
@@ -58,5 +58,5 @@ class DSpark(DFlash):
         super().__post_init__()
         self.require("last_hidden")
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         return super().arrange(rows, lengths) | {"target_last_hidden_states": rows["last_hidden"]}

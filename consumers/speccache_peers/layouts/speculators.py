@@ -8,7 +8,7 @@ import torch
 
 from speccache.plugin import Layout
 from speccache_peers.layouts.layers import require_ascending, require_numbered
-from speccache_peers.layouts.rows import Rows
+from speccache_peers.layouts.rows import Tensors
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,14 +30,14 @@ class Unshifted(Layout):
     def min_width(self) -> int:
         return self.max_tokens or 0
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         return self._row(rows, lengths, first_position=0)
 
-    def finish(self, batch: Rows) -> dict[str, Any]:
+    def finish(self, batch: Tensors) -> dict[str, Any]:
         # The trainer logs how many samples its own reader had to drop.
         return {**batch, "error_records": 0}
 
-    def _row(self, rows: Rows, lengths: list[int], first_position: int) -> Rows:
+    def _row(self, rows: Tensors, lengths: list[int], first_position: int) -> Tensors:
         width = self.max_tokens or sum(lengths)
         documents, positions = np.full(width, -1, np.int64), np.zeros(width, np.int64)
         owners = np.repeat(np.arange(len(lengths)), lengths)[:width]
@@ -57,11 +57,11 @@ class Unshifted(Layout):
 
 @dataclass(eq=False, kw_only=True)
 class Eagle3(Unshifted):
-    """For EAGLE-3 and P-EAGLE: the layers of token t lie beside all else of token t + 1."""
+    """For EAGLE-3 and P-EAGLE: a row has the layers of token t, and the rest of token t + 1."""
 
     lookahead: ClassVar[int] = 1
 
-    def arrange(self, rows: Rows, lengths: list[int]) -> Rows:
+    def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         for name, values in rows.items():
             _drop_one_each(values[0], lengths, first=name != "aux_hidden")
         return self._row(rows, [length - 1 for length in lengths], first_position=1)
