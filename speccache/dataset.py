@@ -14,15 +14,19 @@ from numpy.typing import NDArray
 from speccache.codecs.device import CodeRows
 from speccache.errors import UsageError
 from speccache.foreign.declared import Declared, parse_layers
-from speccache.foreign.opening import open_reader
+from speccache.foreign.finding import is_foreign
+from speccache.foreign.reader import ForeignReader, damage_error, require_declared_layers
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer
 from speccache.format.hashing import field_meaning
+from speccache.reading.cache import Cache
 from speccache.reading.head import Head
-from speccache.reading.reader import Reader, no_rows
+from speccache.reading.reader import Reader
 from speccache.reading.selection import Output, select
-from speccache.reading.tensors import to_tensor
+from speccache.reading.tensors import no_rows, to_tensor
 from speccache.reading.work_stealing import Share
+from speccache.storage import RangeCache
+from speccache.storage.locations import is_url
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
@@ -179,8 +183,10 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def read(self, index: int, start: int = 0, stop: int | None = None) -> dict[str, torch.Tensor]:
         """Return the tokens `[start:stop]` of a sample, reading only the chunks that hold them."""
-        sample = self._reader.read(self._position(index), self._outputs, slice(start, stop))
+        arrays = self._reader.read(self._position(index), self._outputs, slice(start, stop))
+        sample = {}
         for name, output in self._outputs.items():
+            sample[name] = to_tensor(output.field, arrays[name])
             self._normalize(output, sample[name])
         return sample
 
@@ -243,3 +249,29 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             f"Dataset({self._reader.name!r}, samples={len(self)}, "
             f"fields={list(self.fields)}, layers={list(self.layers)})"
         )
+
+
+def open_reader(
+    path: str | os.PathLike[str],
+    declared: Declared,
+    *,
+    mmap: bool = False,
+    local_cache_bytes: float | None = None,
+) -> Reader:
+    if mmap and is_url(os.fspath(path)):
+        raise UsageError("A cache at a URL cannot be mapped. Leave out mmap=True.")
+    if not is_foreign(path, declared):
+        ranges = RangeCache.at(declared.local_cache, local_cache_bytes)
+        cache = Cache(path, ranges, mmap)
+        require_declared_layers(cache, declared)
+        return cache
+    if mmap:
+        raise UsageError(
+            "Only a speccache cache can be mapped. Convert it, or leave out mmap=True."
+        )
+    reader = ForeignReader(path, declared)
+    if missing := reader.missing_files():
+        others = f", as are {len(missing) - 1:,} more files" if missing[1:] else ""
+        raise damage_error(reader.folder, missing[0], f"is missing{others}")
+    reader.admit()
+    return reader

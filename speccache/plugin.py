@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from speccache.cli.terminal import JsonFlag, Terminal
     from speccache.converting.export import Export, ExportSource, Part
     from speccache.loading.layout import Layout
+    from speccache.tensor_writer import TensorWriter
 else:
     __getattr__, __dir__ = lazy_names(
         globals(),
@@ -35,6 +36,7 @@ else:
             "JsonFlag": "speccache.cli.terminal",
             "Layout": "speccache.loading.layout",
             "Part": "speccache.converting.export",
+            "TensorWriter": "speccache.tensor_writer",
             "Terminal": "speccache.cli.terminal",
         },
     )
@@ -61,6 +63,7 @@ __all__ = [
     "Settings",
     "SourceReport",
     "TargetInfo",
+    "TensorWriter",
     "Terminal",
     "TokenizerInfo",
     "UnusableCacheError",

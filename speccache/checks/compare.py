@@ -85,7 +85,7 @@ def diff(
     for cache in () if quick else (a, b):
         if problems := validate(cache.store.address, reporter=reporter, meaning=False).problems:
             result.differences.append(
-                f"{cache.store.name} is invalid, so no values were compared: {problems[0]}. "
+                f"{cache.name} is invalid, so no values were compared: {problems[0]}. "
                 "`speccache validate` lists all damage and the remedy"
             )
     if result.same and a.manifest.digest != b.manifest.digest:
@@ -98,11 +98,12 @@ def diff(
 
 def _compare_shapes(a: Cache, b: Cache) -> list[str]:
     found = [] if len(a) == len(b) else [f"samples: {len(a):,} against {len(b):,}"]
-    for cache, other in ((a, b), (b, a)):
-        if only := [name for name in cache.fields if name not in other.fields]:
-            found.append(f"only {cache.store.name} has {', '.join(only)}")
-    shared = a.fields.keys() & b.fields.keys()
-    meanings = [{name: field_meaning(cache.fields[name]) for name in shared} for cache in (a, b)]
+    meanings = [{f.name: field_meaning(f) for f in cache.fields} for cache in (a, b)]
+    shared = meanings[0].keys() & meanings[1].keys()
+    for cache, own in zip((a, b), meanings, strict=True):
+        if only := [name for name in own if name not in shared]:
+            found.append(f"only {cache.name} has {', '.join(only)}")
+    meanings = [{name: own[name] for name in shared} for own in meanings]
     return found + [
         f"{name}: {one} against {other}"
         for name, one, other in differences(meanings[0], meanings[1])
@@ -146,7 +147,7 @@ def _compare_samples(
                         to_float32(pair[0].field, x[rows]), to_float32(pair[1].field, y[rows])
                     )
     if other_tokens:
-        names = " against ".join(repr(cache.index.cell("id", other_tokens[0])) for cache in (a, b))
+        names = " against ".join(repr(cache.sample_id(other_tokens[0])) for cache in (a, b))
         result.differences.append(
             f"input_ids: {len(other_tokens):,} samples have other tokens "
             f"({name_some(other_tokens)}), "
@@ -169,9 +170,7 @@ def _columns(
 ) -> Generator[NDArray[Any], None, None]:
     """Yield a sample's columns from one opening, in which `compact` decodes each only once."""
     with cache.open_sample(number) as sample:
-        sample = sample.expect(columns, 0, sample.record.length)
-        for column in columns:
-            yield sample.read([column])[:, 0]
+        yield from map(sample.prefetch(columns).column, columns)
 
 
 def _measure(
@@ -213,7 +212,7 @@ def _compare_heads(a: Cache, b: Cache, result: Comparison) -> None:
     if a.manifest.head is None or b.manifest.head is None:
         if a.manifest.head != b.manifest.head:
             owner = a if a.manifest.head else b
-            result.differences.append(f"only {owner.store.name} has the target's head")
+            result.differences.append(f"only {owner.name} has the target's head")
         return
     heads = (a.manifest.head.model_dump(), b.manifest.head.model_dump())
     result.differences += [f"head.{name}: {x} against {y}" for name, x, y in differences(*heads)]

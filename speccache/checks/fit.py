@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from speccache.checks.opening import open_samples
-from speccache.checks.samples import Samples, load_tokenizer
+from speccache.checks.samples import Samples, load_tokenizer, open_samples
 from speccache.entry_points import DRAFTS, load_plugins
 from speccache.errors import PreflightError, UsageError
 from speccache.foreign.declared import spell_layers
@@ -262,7 +261,7 @@ def _size_misfits(samples: Samples, draft: Draft, unchecked: list[str]) -> Itera
 def _token_misfits(samples: Samples, draft: Draft, unchecked: list[str]) -> Iterator[str]:
     if draft.tokens is None:
         unchecked.append("tokenizer: the draft comes with none")
-    elif (text := samples.tokenizer_json()) is None:
+    elif (text := samples.reader.tokenizer_json()) is None:
         unchecked.append("tokenizer: the cache carries none")
     else:
         cached = load_tokenizer(text, "The cache's tokenizer").get_vocab()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,11 @@ from speccache.errors import DamagedFileError
 from speccache.format.documents import Manifest
 from speccache.format.target import HeadInfo
 from speccache.reading.attachments import require_head_shapes
-from speccache.reading.logits import apply_head
+from speccache.reading.logits import apply_head, apply_norm
 from speccache.storage import LocalFile
+
+if TYPE_CHECKING:
+    from speccache.reading.head import Head
 
 Array = NDArray[Any]
 
@@ -30,12 +33,22 @@ class HeadArrays:
         self.embedding = tensors["embedding.weight"]
         self.weight = tensors.get("head.weight", self.embedding)
         self._bias = tensors.get("head.bias")
-        width = self.weight.shape[1]
+        self._norm = [
+            widen(tensors[name]) if name in tensors else None
+            for name in ("norm.weight", "norm.bias")
+        ]
+        (weight, bias), width = self._norm, self.weight.shape[1]
         #: What the norm multiplies by, and then adds.
-        self.gain = np.ones(width, np.float32)
-        self.shift = widen(tensors.get("norm.bias", np.zeros(width, np.float32)))
-        if info.norm is not None and "norm.weight" in tensors:
-            self.gain = widen(tensors["norm.weight"]) + np.float32(info.norm.weight_offset)
+        self.gain: Array = np.ones(width, np.float32)
+        self.shift: Array = np.zeros(width, np.float32) if bias is None else bias
+        if info.norm is not None and weight is not None:
+            self.gain = weight + np.float32(info.norm.weight_offset)
+
+    @classmethod
+    def from_head(cls, head: "Head") -> Self:
+        from speccache.reading.tensors import as_array
+
+        return cls(head.info, {name: as_array(t.cpu()) for name, t in head.tensors().items()})
 
     @classmethod
     def from_file(cls, manifest: Manifest, file: LocalFile) -> Self:
@@ -71,13 +84,17 @@ class HeadArrays:
         return self.weight is self.embedding or np.array_equal(self.weight[:8], self.embedding[:8])
 
     def normalize(self, states: Array) -> Array:
-        norm = self.info.norm
-        assert norm is not None
-        if norm.kind == "layer":
-            states = states - states.mean(-1, keepdims=True)
-        scale = np.sqrt(np.square(states).mean(-1, keepdims=True) + norm.epsilon)
-        normed: Array = states / scale * self.gain + self.shift
-        return normed
+        assert self.info.norm is not None
+        weight, bias = self._norm
+        # The checks widen all states to float32, so there is no narrower dtype to round to.
+        return apply_norm(
+            self.info.norm,
+            states,
+            weight,
+            bias,
+            lambda x, squares: x / np.sqrt(squares),
+            np.asarray,
+        )
 
     def logits(self, states: Array, tokens: Array) -> Array:
         """Return [states, tokens] in float32. Only those tokens' weights are read."""

@@ -15,11 +15,11 @@ from speccache.checks.shard import ShardChecker
 from speccache.errors import DamagedFileError, Problem, StorageError
 from speccache.format import paths
 from speccache.format.documents import HeadDocument, Manifest, Plan, ShardEntry, Totals
-from speccache.format.fields import columns_of
 from speccache.format.hashing import Digest
 from speccache.reading import folder
 from speccache.reading.description import ShardDescription, read_description, read_record
 from speccache.reading.index import Index, index_rows
+from speccache.reading.shard import open_shard
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store
 from speccache.threads import ThreadPool, available_cores
@@ -80,7 +80,7 @@ class IntegrityCheck:
         with self._noting(paths.INDEX):
             index = Index(store, manifest)
 
-        checker = _checker(manifest)
+        checker = ShardChecker(manifest)
         firsts = itertools.accumulate((shard.samples for shard in manifest.shards), initial=0)
         tasks = [
             partial(self._check_listed_shard, checker, index, number, entry, first)
@@ -126,7 +126,7 @@ class IntegrityCheck:
                     store, folder.read_document(store, paths.HEAD, HeadDocument).weights
                 )
         numbers = sorted(folder.published_shards(store))
-        tasks = [partial(self._check_planned_shard, _checker(plan), plan, n) for n in numbers]
+        tasks = [partial(self._check_planned_shard, ShardChecker(plan), plan, n) for n in numbers]
         for _ in self._run_all(tasks, [store.size(paths.shard(number)) for number in numbers]):
             pass
 
@@ -134,13 +134,10 @@ class IntegrityCheck:
         problems: list[Problem] = []
         with (
             self._noting(paths.shard(number), problems),
-            self._store.open(paths.shard(number)) as file,
+            open_shard(self._store, plan, number) as shard,
         ):
-            description = read_description(file)
-            if fault := description.misfit(plan, number):
-                raise DamagedFileError(file.name, fault)
-            problems += checker.check(file, description, None)
-            return description, problems
+            problems += checker.check(shard.file, shard.description, None)
+            return shard.description, problems
         return None, problems
 
     def _check_listed_shard(
@@ -170,11 +167,11 @@ class IntegrityCheck:
         self, checker: ShardChecker, index: Index, entry: ShardEntry, sample: int
     ) -> list[Problem]:
         """Tell whether a sample is lost with its shard's description, or can still be read."""
-        faults: list[Problem] = []
-        with self._noting(entry.path, faults), self._store.open(entry.path) as file:
+        ignored: list[Problem] = []
+        with self._noting(entry.path, ignored), self._store.open(entry.path) as file:
             file.require_size(entry.bytes)
-            *_, place = index.locate(sample)
-            return list(checker.check_sample(file, read_record(file, place), sample))
+            *_, location = index.locate(sample)
+            return list(checker.check_sample(file, read_record(file, location), sample))
         return [Problem(entry.path, "cannot be read", sample, index.cell("id", sample))]
 
     def _run_all(
@@ -233,9 +230,3 @@ class _Derived:
         rejects = manifest.file(paths.REJECTS)
         if rejects and rejects.checksum != self._rejects.hexdigest():
             yield Problem(paths.REJECTS, "does not list the shards' rejects")
-
-
-def _checker(document: Manifest | Plan) -> ShardChecker:
-    return ShardChecker(
-        columns_of(document.fields), document.target.vocab_size if document.target else None
-    )

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.checks.cache_samples import CacheSamples
 from speccache.checks.head_arrays import log_softmax
+from speccache.checks.samples import Samples
 from speccache.reading.cache import Cache
 
 _ROWS_AT_ONCE = 128
@@ -70,7 +70,7 @@ class Predictions:
             return None
         owner, states = self._owner, np.concatenate(self._states, 1)
         distances, agreed = [], self._equal_rows
-        with owner.explaining(), CacheSamples(owner).head() as head:
+        with owner.explaining(), Samples(owner).head() as head:
             assert head is not None
             if self.column == "last_hidden_prenorm":
                 states = head.normalize(states)

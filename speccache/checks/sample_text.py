@@ -16,15 +16,15 @@ def inspect_sample(samples: Samples, number: int) -> dict[str, Any]:
     ids, mask = (rows.tolist() for rows in samples.read(number, TOKEN_FIELDS).values())
     return {
         "index": number,
-        "id": samples.sample_id(number),
+        "id": samples.reader.sample_id(number),
         "source": samples.sources[number],
-        "shard": samples.file_of(number),
+        "shard": samples.reader.shard_of(number),
         "tokens": len(ids),
         "supervised_tokens": sum(mask),
-        "attributes": samples.attributes(number),
+        "attributes": samples.reader.attributes(number),
         "input_ids": ids,
         "loss_mask": mask,
-        "spans": SpanDecoder(samples.tokenizer_json()).spans(ids, mask),
+        "spans": SpanDecoder(samples.reader.tokenizer_json()).spans(ids, mask),
     }
 
 

@@ -1,8 +1,8 @@
-"""A cache as the checks of meaning read it: a few rows at a time, as plain numbers."""
+"""Gives the value checks a few rows of any cache, as float32 and int64. Ours needs no torch."""
 
 import contextlib
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,59 +10,80 @@ import numpy as np
 
 from speccache.checks.head_arrays import Array, HeadArrays
 from speccache.errors import Problem, UsageError
+from speccache.foreign.declared import Declared
+from speccache.foreign.finding import is_foreign
+from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS, Codec
-from speccache.format.documents import Manifest
-from speccache.format.fields import HIDDEN_FIELDS, Layer, columns_of
+from speccache.format.fields import Layer, columns_of
+from speccache.format.values import to_float32
+from speccache.reading.cache import Cache
+from speccache.reading.folder import reading
 from speccache.reading.identity import joint_identity
+from speccache.reading.reader import Reader
+from speccache.reading.selection import Output
+from speccache.reporting import Reporter
 from speccache.threads import require_spare_memory
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+    from speccache.dataset import Dataset
 
 #: Values by column, a row for each token: floats as float32, integers as int64.
 Rows = dict[str, Array]
 TOKEN_FIELDS = ("input_ids", "loss_mask")
 
 
-class Samples(ABC):
-    def __init__(self, name: str, manifest: Manifest, lengths: Array, supervised: Array) -> None:
+class Samples:
+    def __init__(self, reader: Reader) -> None:
         _allocate_blas_buffers()
-        self.name = name
-        self.manifest = manifest
-        self.lengths = lengths
-        self.supervised = supervised
-        self.columns = columns = columns_of(manifest.fields)
-        #: Samples that are known to be damaged, and tell nothing of the others.
+        self.reader = reader
+        self.name, self.manifest = reader.name, reader.manifest
+        self.lengths, self.supervised = reader.lengths(), reader.supervised_counts()
+        self.columns = columns_of(reader.fields)
+        #: Samples that are known to be damaged, which the checks skip.
         self.avoided: Collection[int] = ()
         #: The columns of hidden states.
-        self.states = [name for name in columns if columns[name].field.name in HIDDEN_FIELDS]
+        self.states = [name for name, column in self.columns.items() if column.hidden]
+        self._outputs = {
+            name: Output(column.field.model_copy(update={"layers": None}), (column,))
+            for name, column in self.columns.items()
+        }
 
-    @abstractmethod
     def read(
         self, number: int, names: Collection[str], start: int = 0, stop: int | None = None
-    ) -> Rows: ...
+    ) -> Rows:
+        outputs = {name: self._outputs[name] for name in names}
+        rows = self.reader.read(number, outputs, slice(start, stop))
+        for name, values in rows.items():
+            field = outputs[name].field
+            if field.kind == "float":
+                rows[name] = to_float32(field, values)
+            else:
+                rows[name] = values.astype(bool if field.kind == "bool" else np.int64)
+        return rows
 
-    @abstractmethod
-    def sample_id(self, number: int) -> str: ...
+    @cached_property
+    def sources(self) -> Sequence[str]:
+        return self.reader.sources()
 
-    @abstractmethod
-    def attributes(self, number: int) -> dict[str, Any]: ...
+    @contextlib.contextmanager
+    def head(self, *, verified: bool = False) -> Iterator[HeadArrays | None]:
+        """`verified` says that the weights have just passed their checksum."""
+        if self.manifest.head is None:
+            yield None
+        elif isinstance(cache := self.reader, Cache):
+            with (
+                reading(cache.store, paths.WEIGHTS),
+                cache.open_weights(verify=not verified) as file,
+            ):
+                yield HeadArrays.from_file(self.manifest, file)
+        else:
+            yield self._foreign_head
 
-    @abstractmethod
-    def file_of(self, number: int) -> str: ...
-
-    @property
-    @abstractmethod
-    def sources(self) -> Sequence[str]: ...
-
-    @abstractmethod
-    def tokenizer_json(self) -> str | None: ...
-
-    @abstractmethod
-    def head(
-        self, *, verified: bool = False
-    ) -> contextlib.AbstractContextManager[HeadArrays | None]:
-        """`verified` says that its file has just passed its checksum, which reads all of it."""
+    @cached_property
+    def _foreign_head(self) -> HeadArrays:
+        return HeadArrays.from_head(self.reader.read_head())
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -129,10 +150,36 @@ class Samples(ABC):
         return self.read(number, [name])[name]
 
     def label(self, number: int) -> str:
-        return f"sample {number} ({self.sample_id(number)!r})"
+        return f"sample {number} ({self.reader.sample_id(number)!r})"
 
     def problem(self, cause: str, number: int) -> Problem:
-        return Problem(self.file_of(number), cause, number, self.sample_id(number), in_values=True)
+        return Problem(
+            self.reader.shard_of(number),
+            cause,
+            number,
+            self.reader.sample_id(number),
+            in_values=True,
+        )
+
+
+def open_samples(
+    cache: "Dataset | str | os.PathLike[str]", declared: Declared | None = None
+) -> Samples:
+    if not isinstance(cache, str | os.PathLike):
+        return Samples(cache._reader)
+    declared = declared or Declared()
+    if not is_foreign(cache, declared):
+        return Samples(Cache(cache))
+    from speccache.foreign.reader import ForeignReader
+
+    return Samples(ForeignReader(cache, declared, _Quiet()))
+
+
+class _Quiet(Reporter):
+    """Drops the warnings about another tool's cache, since `validate` and `inspect` list them."""
+
+    def warn(self, message: str) -> None:
+        pass
 
 
 def _allocate_blas_buffers() -> None:

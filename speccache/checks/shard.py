@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -12,19 +12,20 @@ import pyarrow as pa
 from speccache.errors import DamagedFileError, Problem
 from speccache.format import arrow, hashing
 from speccache.format.description import SampleRecord
-from speccache.format.fields import Column
+from speccache.format.documents import Manifest, Plan
+from speccache.format.fields import Column, columns_of
 from speccache.format.values import find_invalid_value
 from speccache.reading.arrow_file import MALFORMED, open_arrow, require_plain
-from speccache.reading.blocks import check_record, scan_columns
-from speccache.reading.cache import OpenSample
 from speccache.reading.description import ShardDescription, framing_checksum
+from speccache.reading.sample import SampleReader
+from speccache.reading.shard import ShardReader
 from speccache.storage import File, LocalFile
 
 
-@dataclass(frozen=True)
 class ShardChecker:
-    columns: Mapping[str, Column]
-    vocab_size: int | None
+    def __init__(self, document: Manifest | Plan) -> None:
+        self.columns = columns_of(document.fields)
+        self._vocab_size = document.target.vocab_size if document.target else None
 
     def check(
         self, file: File, description: ShardDescription, first: int | None
@@ -37,19 +38,19 @@ class ShardChecker:
         self, file: LocalFile, description: ShardDescription, first: int | None
     ) -> Iterator[Problem]:
         header, records = description.header, description.records
-        sound = True
+        intact = True
         if any(record.codec != header.codec.name for record in records):
-            sound = False
+            intact = False
             yield Problem(file.name, "a sample's record names another codec than its header")
         for position, record in enumerate(records):
             for problem in self.check_sample(
                 file, record, None if first is None else first + position
             ):
-                sound = sound and problem.in_values
+                intact = intact and problem.in_values
                 yield problem
         if framing_checksum(file, records, header.body_bytes) != header.framing_checksum:
             yield Problem(file.name, "the Arrow framing between the samples fails its checksum")
-        elif sound and not self._arrow_agrees(file, description):
+        elif intact and not self._arrow_agrees(file, description):
             yield Problem(file.name, "its Arrow record batches are not what its description says")
 
     def check_sample(
@@ -59,23 +60,21 @@ class ShardChecker:
             return Problem(file.name, cause, number, record.id, in_values=in_values)
 
         try:
-            check_record(file, record, self.columns.values())
+            sample = ShardReader(file, self.columns).sample(record)
         except DamagedFileError as error:
             yield problem(error.cause)
             return
         topk = [column.part for column in self.columns.values() if column.ragged]
         if any(len({blocks[part][1:] for part in topk}) > 1 for blocks in record.blocks):
             yield problem("its top-k ids fill other slots than its log-probabilities")
-        sample, hashes = OpenSample(file, record), self._hashes_of_sound_floats(file, record)
-        sample = sample.expect(
-            [c for c in self.columns.values() if c.name not in hashes], 0, record.length
-        )
+        hashes = self._hashes_of_valid_floats(sample)
+        sample.prefetch([c for c in self.columns.values() if c.name not in hashes])
         causes: set[str] = set()
         for name, column in self.columns.items():
             if name in hashes:
                 continue
             try:
-                values = sample.read([column])[:, 0]
+                values = sample.column(column)
             except DamagedFileError as error:
                 # Under `compact`, a column's damage also fails the columns that are based on it.
                 if error.cause not in causes:
@@ -83,19 +82,20 @@ class ShardChecker:
                     yield problem(error.cause)
                 continue
             hashes[name] = hashing.column_hashes(column, values)
-            if fault := find_invalid_value(column, values, self.vocab_size):
-                yield problem(f"{fault.reason} in {fault.place}", in_values=True)
+            if invalid := find_invalid_value(column, values, self._vocab_size):
+                yield problem(f"{invalid.reason} in {invalid.place}", in_values=True)
             if name == "loss_mask" and np.count_nonzero(values) != record.supervised:
                 yield problem("its count of supervised tokens is not its mask's")
         if len(hashes) == len(self.columns) and hashing.sample_hash(hashes) != record.hash:
             yield problem("its values do not give its hash")
 
-    def _hashes_of_sound_floats(self, file: File, record: SampleRecord) -> dict[str, bytes]:
+    def _hashes_of_valid_floats(self, sample: SampleReader) -> dict[str, bytes]:
         """Check floats a chunk at a time, all layers at once, while they are in the CPU's cache.
 
         Where chunks are the hash's pieces, a block's checksum is its piece's hash. A field that
         looks wrong is left out: its whole columns then tell what and where.
         """
+        record = sample.record
         *whole, last = record.chunks
         if (
             record.codec != "raw"
@@ -108,7 +108,7 @@ class ShardChecker:
             with contextlib.suppress(DamagedFileError):
                 if not any(
                     find_invalid_value(strictest, layers.reshape(-1, *layers.shape[2:]), None)
-                    for layers in scan_columns(file, record, columns)
+                    for layers in sample.raw_chunks(columns)
                 ):
                     for column in columns:
                         checksums = [blocks[column.part][2] for blocks in record.blocks]

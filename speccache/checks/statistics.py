@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pydantic
 
-from speccache.checks.cache_samples import CacheSamples
 from speccache.checks.gaps import Distributions
 from speccache.checks.head_arrays import Array, log_softmax
 from speccache.checks.meaning import FINAL_STATES, final_states, read_excerpts
@@ -19,6 +18,7 @@ from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.fields import TOPK_FIELDS
 from speccache.reading import folder
+from speccache.reading.cache import Cache
 
 _SAMPLES, _ROWS, _HEAD_ROWS = 32, 64, 12
 _SHOWN_SAMPLES, _SHOWN_TOKENS = 8, 32_768
@@ -33,14 +33,14 @@ def survey(samples: Samples, first: Sequence[int] = ()) -> dict[str, Any]:
     """`first` are samples to show before those spread over the cache."""
     samples.avoided = set(np.flatnonzero(samples.lengths == 0).tolist())
     any_sample = bool(samples.spread(1))
-    decoder = SpanDecoder(samples.tokenizer_json())
+    decoder = SpanDecoder(samples.reader.tokenizer_json())
     shown = dict.fromkeys([*first, *samples.spread(_SHOWN_SAMPLES)])
     return {
         "lengths": _distribution(samples.lengths, whole=True),
         "sources": _sources(samples),
         "states": [_states(samples, name) for name in samples.states if any_sample],
         "entropy": _entropy(samples) if any_sample else None,
-        "rejects": _rejects(samples) if isinstance(samples, CacheSamples) else [],
+        "rejects": _rejects(samples.reader) if isinstance(samples.reader, Cache) else [],
         "samples": [_sample(samples, number, decoder) for number in shown],
     }
 
@@ -130,12 +130,12 @@ def _entropy(samples: Samples) -> dict[str, Any] | None:
     }
 
 
-def _rejects(samples: CacheSamples) -> list[dict[str, Any]]:
+def _rejects(cache: Cache) -> list[dict[str, Any]]:
     """The commonest reasons, with a few examples of each."""
     counts: Counter[str] = Counter()
     examples: dict[str, list[str]] = {}
-    with samples.cache.explaining():
-        for reject in _read_rejects(samples):
+    with cache.explaining():
+        for reject in _read_rejects(cache):
             counts[reject.reason] += 1
             if counts[reject.reason] <= _EXAMPLES:
                 examples.setdefault(reject.reason, []).append(str(reject))
@@ -145,9 +145,9 @@ def _rejects(samples: CacheSamples) -> list[dict[str, Any]]:
     ]
 
 
-def _read_rejects(samples: CacheSamples) -> Iterator[Reject]:
-    with samples.cache.store.open(paths.REJECTS) as stored, stored.on_disk() as file:
-        folder.verify_open_file(file, folder.listed_entry(samples.manifest, paths.REJECTS))
+def _read_rejects(cache: Cache) -> Iterator[Reject]:
+    with cache.store.open(paths.REJECTS) as stored, stored.on_disk() as file:
+        folder.verify_open_file(file, folder.listed_entry(cache.manifest, paths.REJECTS))
         with file.location.open("rb") as lines:
             while line := lines.readline(_MAX_LINE_BYTES):
                 try:
@@ -160,7 +160,7 @@ def _sample(samples: Samples, number: int, decoder: SpanDecoder) -> dict[str, An
     ids, mask = (v.tolist() for v in samples.read(number, TOKEN_FIELDS, 0, _SHOWN_TOKENS).values())
     return {
         "index": number,
-        "id": samples.sample_id(number),
+        "id": samples.reader.sample_id(number),
         "source": samples.sources[number],
         "tokens": int(samples.lengths[number]),
         "supervised_tokens": int(samples.supervised[number]),

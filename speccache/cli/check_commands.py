@@ -8,9 +8,9 @@ import typer
 from rich.text import Text
 
 from speccache.checks import compare, summary, validation
-from speccache.checks.opening import open_samples
 from speccache.checks.result import Validation
 from speccache.checks.sample_text import inspect_sample
+from speccache.checks.samples import open_samples
 from speccache.checks.statistics import survey
 from speccache.checks.teacher.settings import Teacher
 from speccache.cli import page, views

@@ -11,7 +11,7 @@ from speccache.foreign.reader import ForeignReader
 from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.limits import MAX_TEXT_LENGTH
-from speccache.reading.stored import StoredReader
+from speccache.reading.cache import Cache
 from speccache.reporting import Reporter
 from speccache.writing.inheritance import CONVERTED
 from speccache.writing.prompts import Prompt, PromptSource, SourceReport
@@ -83,8 +83,8 @@ class SelectedPrompts(PromptSource):
         reader = self._selection.reader
         if isinstance(reader, ForeignReader):
             yield from map(_as_reject, reader.cache.omissions)
-        elif isinstance(reader, StoredReader):
-            for line in (reader.cache.attachment(paths.REJECTS) or b"").splitlines():
+        elif isinstance(reader, Cache):
+            for line in (reader.attachment(paths.REJECTS) or b"").splitlines():
                 yield Reject.model_validate_json(line).model_copy(update={"stage": "input"})
 
 

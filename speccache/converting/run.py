@@ -10,11 +10,11 @@ from speccache.converting.export import ExportOptions
 from speccache.converting.selection import Selection, choose_dataset, choose_samples
 from speccache.converting.to_foreign import convert_to_foreign
 from speccache.converting.to_ours import convert_to_ours
-from speccache.converting.with_model import WithModel
+from speccache.converting.with_model import with_model
+from speccache.dataset import open_reader
 from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import format_named, is_foreign
-from speccache.foreign.opening import open_reader
 from speccache.foreign.reader import ForeignReader, explaining_lack_of_memory
 from speccache.format.codec import Codec
 from speccache.format.fields import Layer
@@ -72,7 +72,7 @@ def convert(
     with explaining_lack_of_memory(os.fspath(source)):
         reader = _open(source, said, listener)
         chosen = choose_samples(samples, len(reader))
-        served = reader if model is None else WithModel(reader, os.fspath(model), listener)
+        served = reader if model is None else with_model(reader, os.fspath(model), listener)
         selection = Selection(reader, choose_dataset(served, fields, layers), chosen)
         if format is None:
             report = convert_to_ours(

@@ -1,13 +1,7 @@
 """`--model`: a cache together with the head and the sizes of the target that made it."""
 
 import contextlib
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from typing import Any, cast
 
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
@@ -20,18 +14,21 @@ from speccache.format.target import TargetInfo
 from speccache.reading.head import Head
 from speccache.reading.identity import joint_identity
 from speccache.reading.reader import Reader
-from speccache.reading.selection import Output
-from speccache.reading.work_stealing import Share
 from speccache.reporting import Reporter
 from speccache.writing.inheritance import inherit_origin
 
 _OF_THE_MODEL = ("config", "weights")
 
 
-class WithModel(Reader):
+def with_model(reader: Reader, model: str, reporter: Reporter) -> Reader:
+    return cast(Reader, _WithModel(reader, model, reporter))
+
+
+class _WithModel:
+    """Takes the head, the target and its config from the model, and all else from the reader."""
+
     def __init__(self, reader: Reader, model: str, reporter: Reporter) -> None:
         self._inner = reader
-        self.name, self.format, self.fields = reader.name, reader.format, reader.fields
         dtype = next((field.dtype for field in self.fields if field.name in HIDDEN_FIELDS), None)
         settings = CaptureSettings.parse(
             {"model": model, "data": "-", "out": "-", "fields": "last", "dtype": dtype}
@@ -45,6 +42,7 @@ class WithModel(Reader):
         with contextlib.closing(producer):
             self._head = producer.read_head().to("cpu")
         self.head = self._head.info
+        self.manifest = self._merged_manifest()
 
     def _misfit(self, target: TargetInfo) -> str | None:
         for field in self.fields:
@@ -63,8 +61,7 @@ class WithModel(Reader):
             None if weights in (None, self._recipe.identity.get("weights")) else "other weights did"
         )
 
-    @cached_property
-    def manifest(self) -> Manifest:
+    def _merged_manifest(self) -> Manifest:
         manifest, recipe = self._inner.manifest, self._recipe
         stated = {name: recipe.identity[name] for name in _OF_THE_MODEL if name in recipe.identity}
         stated[EARLIER_CODECS] = [*manifest.lossy_codecs()]
@@ -85,43 +82,8 @@ class WithModel(Reader):
     def target_config(self) -> str | None:
         return self._recipe.target_config
 
-    # The rest is the cache's own.
-
-    @property
-    def digest(self) -> str:
-        return self._inner.digest
-
     def __len__(self) -> int:
         return len(self._inner)
 
-    def lengths(self) -> NDArray[np.int64]:
-        return self._inner.lengths()
-
-    def supervised_counts(self) -> NDArray[np.int64]:
-        return self._inner.supervised_counts()
-
-    def ids(self) -> tuple[str, ...]:
-        return self._inner.ids()
-
-    def sources(self) -> tuple[str, ...]:
-        return self._inner.sources()
-
-    def read(
-        self, index: int, outputs: Mapping[str, Output], tokens: slice
-    ) -> dict[str, torch.Tensor]:
-        return self._inner.read(index, outputs, tokens)
-
-    def read_into(
-        self,
-        index: int,
-        outputs: Mapping[str, Output],
-        targets: Mapping[str, NDArray[Any]],
-        share: Share,
-    ) -> None:
-        self._inner.read_into(index, outputs, targets, share)
-
-    def attributes(self, index: int) -> dict[str, Any]:
-        return self._inner.attributes(index)
-
-    def tokenizer_json(self) -> str | None:
-        return self._inner.tokenizer_json()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)

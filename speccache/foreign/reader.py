@@ -30,9 +30,9 @@ from speccache.format.documents import Manifest, PlanSummary, Totals
 from speccache.format.fields import Layer
 from speccache.format.hashing import canonical_json, checksum, field_meaning
 from speccache.reading.head import Head
-from speccache.reading.reader import Reader, no_rows
-from speccache.reading.selection import Output
-from speccache.reading.tensors import as_array
+from speccache.reading.reader import Reader
+from speccache.reading.selection import Output, all_columns
+from speccache.reading.tensors import as_array, no_rows
 from speccache.reading.work_stealing import Share
 from speccache.reporting import Reporter
 from speccache.writing.recipe import Recipe
@@ -140,21 +140,25 @@ class ForeignReader(Reader):
     def ids(self) -> tuple[str, ...]:
         return tuple(self.cache.ids)
 
+    def sample_id(self, index: int) -> str:
+        return self.cache.ids[index]
+
     def sources(self) -> tuple[str, ...]:
         return ("",) * len(self) if self.cache.sources is None else tuple(self.cache.sources)
 
     def read(
         self, index: int, outputs: Mapping[str, Output], tokens: slice
-    ) -> dict[str, torch.Tensor]:
+    ) -> dict[str, NDArray[Any]]:
         with self.explaining(index):
             stored = self.read_fields(index, _stored_names(outputs), tokens)
         sample = {}
         for name, output in outputs.items():
             if name in stored and output.field.layers in (None, self._layers(name)):
-                sample[name] = stored[name].contiguous()
+                values = stored[name].contiguous()
             else:
                 slots = torch.stack(list(_slots(stored, output)), 1)
-                sample[name] = slots if output.field.layers else slots[:, 0]
+                values = slots if output.field.layers else slots[:, 0]
+            sample[name] = as_array(values.detach())
         return sample
 
     def read_into(
@@ -285,7 +289,7 @@ def _reopen(path: Path, declared: Declared, digest: str) -> ForeignReader:
 
 
 def _stored_names(outputs: Mapping[str, Output]) -> set[str]:
-    names = {column.field.name for output in outputs.values() for column in output.columns}
+    names = {column.field.name for column in all_columns(outputs)}
     return names - {"input_ids", "loss_mask"}
 
 

@@ -1,108 +1,145 @@
-"""A complete cache, read as numpy arrays. It holds no file open between reads."""
+"""Reads a complete speccache cache: the index locates a sample, and `ShardReader` reads it."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.errors import DamagedFileError
+from speccache.errors import DamagedCacheError, DamagedFileError, UsageError
 from speccache.format import paths
-from speccache.format.description import SampleRecord
-from speccache.format.fields import Column, columns_of
-from speccache.reading import blocks, folder
-from speccache.reading.attachments import unpack_tokenizer
-from speccache.reading.coded import Decoder
+from speccache.format.fields import columns_of
+from speccache.reading import folder
+from speccache.reading.attachments import parse_config, unpack_tokenizer
 from speccache.reading.description import read_record
 from speccache.reading.index import Index
-from speccache.storage import File, RangeCache, open_store
+from speccache.reading.reader import Reader
+from speccache.reading.sample import SampleReader
+from speccache.reading.selection import Output
+from speccache.reading.shard import ShardReader
+from speccache.reading.work_stealing import Share
+from speccache.storage import File, LocalFile, RangeCache, open_store
+
+if TYPE_CHECKING:
+    from speccache.codecs.device import CodeRows
+    from speccache.reading.head import Head
 
 
-@dataclass(frozen=True)
-class OpenSample:
-    file: File
-    record: SampleRecord
+class Cache(Reader):
+    """It keeps no file open between reads. Only `mmap` and `read_head` need torch."""
 
-    def expect(self, columns: Sequence[Column], start: int, stop: int) -> "OpenSample":
-        """Ask the storage for all these values at once, and return the sample to read them from."""
-        wanted = blocks.blocks_of(self.record, columns, start, stop)
-        file = self.file.expect(wanted)
-        return self if file is self.file else OpenSample(file, self.record)
+    format = folder.OURS
 
-    def read(
-        self, columns: Sequence[Column], start: int = 0, stop: int | None = None
-    ) -> NDArray[Any]:
-        """Return columns of one shape as [tokens, columns, ...], in the dtype that carries them."""
-        field = columns[0].field
-        stop = self.record.length if stop is None else stop
-        out = np.empty((stop - start, len(columns), *field.shape), field.carrier)
-        self.read_into(columns, out, start)
-        return out
-
-    def read_into(self, columns: Sequence[Column], out: NDArray[Any], start: int = 0) -> None:
-        if self.record.codec == "raw":
-            blocks.read_columns(self.file, self.record, columns, out, start)
-        else:
-            self.decoder.read(columns, out, start)
-
-    @cached_property
-    def decoder(self) -> Decoder:
-        return Decoder(self.file, self.record)
-
-    def column(self, column: Column) -> NDArray[Any]:
-        return self.expect([column], 0, self.record.length).read([column])[:, 0]
-
-
-class Cache:
-    def __init__(self, location: str | os.PathLike[str], ranges: RangeCache | None = None) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str], ranges: RangeCache | None = None, mmap: bool = False
+    ) -> None:
         self.store = open_store(location, ranges)
-        self.ranges = ranges
+        self._ranges, self._mmap = ranges, mmap
         with self.explaining():
-            self.manifest = folder.read_manifest(self.store)
-            folder.require_all_files(self.store, self.manifest)
-            self.index = Index(self.store, self.manifest)
-        self.fields = {field.name: field for field in self.manifest.fields}
-        self.columns = columns_of(self.manifest.fields)
+            self.manifest = manifest = folder.read_manifest(self.store)
+            folder.require_all_files(self.store, manifest)
+            self.index = Index(self.store, manifest)
+        self.name, self.digest = self.store.name, manifest.digest
+        self.fields, self.head = manifest.fields, manifest.head
+        self.columns = columns_of(manifest.fields)
+        self.has_codes = all(shard.codec.name == "int8" for shard in manifest.shards)
 
     def __len__(self) -> int:
         return len(self.index)
 
+    def lengths(self) -> NDArray[np.int64]:
+        return self.index.numbers("length")
+
+    def supervised_counts(self) -> NDArray[np.int64]:
+        return self.index.numbers("supervised")
+
+    def ids(self) -> tuple[str, ...]:
+        return tuple(self.index.table["id"].to_pylist())
+
+    def sources(self) -> tuple[str, ...]:
+        return self.index.sources()
+
+    def sample_id(self, index: int) -> str:
+        return str(self.index.cell("id", index))
+
+    def shard_of(self, index: int) -> str:
+        return self.manifest.shards[int(self.index.cell("shard", index))].path
+
     @contextlib.contextmanager
     def explaining(self, sample: int | None = None) -> Iterator[None]:
-        """Give any damage met inside its folder, its sample and a remedy."""
+        """Add the folder, the sample and a remedy to any DamagedFileError."""
         try:
             yield
         except DamagedFileError as error:
             if sample is not None:
-                name = f"sample {sample} ({self.index.cell('id', sample)!r})"
+                name = f"sample {sample} ({self.sample_id(sample)!r})"
                 error = DamagedFileError(error.file, f"{name}: {error.cause}")
             raise folder.damage_error(self.store, error) from None
 
     @contextlib.contextmanager
-    def open_sample(self, sample: int) -> Iterator[OpenSample]:
-        number, length, place = self.index.locate(sample)
-        shard = self.manifest.shards[number]
+    def open_sample(self, index: int) -> Iterator[SampleReader]:
+        number, length, location = self.index.locate(index)
+        entry = self.manifest.shards[number]
         try:
-            with self.store.open(shard.path, shard.bytes) as file:
-                file.require_size(shard.bytes)
-                record = read_record(file, place)
-                blocks.check_record(file, record, self.columns.values())
-                if record.length != length:
+            with self.store.open(entry.path, entry.bytes) as file:
+                file.require_size(entry.bytes)
+                shard = ShardReader(file, self.columns, entry.codec.name)
+                sample = shard.sample(read_record(file, location))
+                if sample.record.length != length:
                     raise DamagedFileError(paths.INDEX, "gives another length than the shard")
-                if record.codec != shard.codec.name:
-                    raise DamagedFileError(file.name, "the sample's record names another codec")
-                yield OpenSample(file, record)
+                yield sample
         except (DamagedFileError, OSError):
-            # Entered only now, since every read passes here.
-            with self.explaining(sample), folder.reading(self.store, shard.path):
+            # These are entered only after a failure, to keep them off the hot path.
+            with self.explaining(index), folder.reading(self.store, entry.path):
                 raise
 
+    def read(
+        self, index: int, outputs: Mapping[str, Output], tokens: slice
+    ) -> dict[str, NDArray[Any]]:
+        with self.open_sample(index) as sample:
+            return sample.read(outputs, tokens, _map_privately(sample.file) if self._mmap else None)
+
+    def read_into(
+        self,
+        index: int,
+        outputs: Mapping[str, Output],
+        targets: Mapping[str, NDArray[Any]],
+        share: Share,
+    ) -> None:
+        with self.open_sample(index) as sample:
+            sample.fill(outputs, targets, share)
+
+    def read_codes(
+        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, "CodeRows"]
+    ) -> None:
+        with self.open_sample(index) as sample:
+            sample.fill_codes(outputs, targets)
+
+    def attributes(self, index: int) -> dict[str, Any]:
+        with self.open_sample(index) as sample:
+            return sample.record.attributes
+
+    @contextlib.contextmanager
+    def open_weights(self, *, verify: bool = True) -> Iterator[LocalFile]:
+        """Open the head's weights as a local file. Verifying their checksum reads all of them."""
+        with self.store.open(paths.WEIGHTS) as stored, stored.on_disk() as file:
+            if verify:
+                with self.explaining():
+                    folder.verify_open_file(file, folder.listed_entry(self.manifest, paths.WEIGHTS))
+            yield file
+
+    def read_head(self, *, norm_only: bool = False) -> "Head":
+        from speccache.reading.head import load_head
+
+        if self.head is None:
+            raise UsageError(f"{self.name} does not carry the target's head.")
+        with self.explaining(), self.open_weights() as file:
+            return load_head(self.manifest, file, norm_only=norm_only)
+
     def attachment(self, path: str) -> bytes | None:
-        """Return a checked file that not every cache has, such as the target's config."""
+        """Return an optional file after verifying it, such as the target's config."""
         if self.manifest.file(path) is None:
             return None
         with self.explaining():
@@ -114,3 +151,33 @@ class Cache:
             return None
         with self.explaining():
             return unpack_tokenizer(packed)
+
+    def target_config(self) -> str | None:
+        data = self.attachment(paths.CONFIG)
+        if data is None:
+            return None
+        with self.explaining():
+            parse_config(data)
+        return data.decode()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.store.address, self._ranges, self._mmap, self.digest)
+
+
+def _reopen(path: str, ranges: RangeCache | None, mmap: bool, digest: str) -> Cache:
+    cache = Cache(path, ranges, mmap)
+    if cache.digest != digest:
+        raise DamagedCacheError(f"{path} holds another cache now. Open it as a new Dataset.")
+    return cache
+
+
+def _map_privately(shard: File) -> NDArray[np.uint8]:
+    import torch
+
+    # Each read gets a copy-on-write map, so a caller's writes reach no other sample. Unlike
+    # Python's mmap, torch's holds no descriptor, so a caller can keep any number of samples.
+    with shard.on_disk() as file:
+        whole = torch.from_file(
+            file.utf8_path, shared=False, size=file.size, dtype=torch.uint8, device="cpu"
+        )
+    return whole.numpy()

@@ -1,4 +1,4 @@
-"""Reading a shard's description of itself."""
+"""Reads a shard's description: its header, its samples' records and its rejects."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from speccache.storage import File
 
 
 @dataclass(frozen=True)
-class RecordPlace:
+class RecordLocation:
     """Where a sample's record lies in its shard."""
 
     offset: int
@@ -29,13 +29,13 @@ class ShardDescription:
     entry: ShardEntry
     header: ShardHeader
     records: list[SampleRecord]
-    places: list[RecordPlace]
+    locations: list[RecordLocation]
     rejects: list[Reject]
     #: This shard's part of rejects.jsonl.
     reject_lines: bytes
 
     def misfit(self, plan: Plan, number: int) -> str | None:
-        """Say how the shard is not the one that the plan has at this number."""
+        """Return why this is not the plan's shard of this number, or None if it is."""
         if self.header.plan != plan.id:
             return "belongs to another capture"
         if self.header.number != number or number >= len(plan.shards):
@@ -58,17 +58,17 @@ def read_description(file: File) -> ShardDescription:
         records = [SampleRecord.model_validate_json(line) for line in record_lines]
         rejects = [Reject.model_validate_json(line) for line in lines[1 + header.samples :]]
     except pydantic.ValidationError as error:
-        fault = f"has a description that breaks the format: {first_validation_error(error)}"
-        raise DamagedFileError(file.name, fault) from None
+        cause = f"has a description that breaks the format: {first_validation_error(error)}"
+        raise DamagedFileError(file.name, cause) from None
 
     tail_bytes = file.size - header.body_bytes
     tail = file.read(header.body_bytes, tail_bytes) if 0 < tail_bytes <= MAX_TAIL_BYTES else b""
     if (start := tail.find(text)) < 0:
         raise DamagedFileError(file.name, "has a description outside its tail")
     offset = header.body_bytes + start + len(lines[0]) + 1
-    places = []
+    locations = []
     for line in record_lines:
-        places.append(RecordPlace(offset, len(line), block_checksum(line)))
+        locations.append(RecordLocation(offset, len(line), block_checksum(line)))
         offset += len(line) + 1
     entry = ShardEntry(
         path=file.name,
@@ -81,18 +81,20 @@ def read_description(file: File) -> ShardDescription:
         row_errors=header.row_errors,
     )
     reject_lines = text[offset - header.body_bytes - start :]
-    return ShardDescription(entry, header, records, places, rejects, reject_lines)
+    return ShardDescription(entry, header, records, locations, rejects, reject_lines)
 
 
-def read_record(file: File, place: RecordPlace) -> SampleRecord:
-    line = file.expect([(place.offset, place.size, place.checksum)]).read(place.offset, place.size)
-    if block_checksum(line) != place.checksum:
+def read_record(file: File, location: RecordLocation) -> SampleRecord:
+    line = file.expect([(location.offset, location.size, location.checksum)]).read(
+        location.offset, location.size
+    )
+    if block_checksum(line) != location.checksum:
         raise DamagedFileError(file.name, "the sample's record fails its checksum")
     try:
         return SampleRecord.model_validate_json(line)
     except pydantic.ValidationError as error:
-        fault = f"the sample's record breaks the format: {first_validation_error(error)}"
-        raise DamagedFileError(file.name, fault) from None
+        cause = f"the sample's record breaks the format: {first_validation_error(error)}"
+        raise DamagedFileError(file.name, cause) from None
 
 
 def framing_checksum(file: File, records: Iterable[SampleRecord], body_bytes: int) -> str:
@@ -109,10 +111,10 @@ def framing_checksum(file: File, records: Iterable[SampleRecord], body_bytes: in
 
 
 def _read_text(file: File) -> bytes:
-    text, seal = last_metadata(file, DESCRIPTION_KEY, DESCRIPTION_CHECKSUM_KEY)
+    text, stated = last_metadata(file, DESCRIPTION_KEY, DESCRIPTION_CHECKSUM_KEY)
     if text is None:
         raise DamagedFileError(file.name, "has no description in its last record batch")
-    if seal != checksum(text).encode():
+    if stated != checksum(text).encode():
         raise DamagedFileError(file.name, "has a description that fails its checksum")
     if text.count(b"\n") > 1 + MAX_SHARD_ENTRIES:
         raise DamagedFileError(file.name, f"lists over {MAX_SHARD_ENTRIES:,} samples and rejects")

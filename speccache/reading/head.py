@@ -1,6 +1,5 @@
 """The target's embedding, final norm and LM head, and the arithmetic around them."""
 
-import json
 from dataclasses import KW_ONLY, dataclass
 from typing import BinaryIO, Self
 
@@ -10,11 +9,12 @@ from torch.nn import functional
 
 from speccache.errors import DamagedFileError, UsageError
 from speccache.format import paths
+from speccache.format.documents import Manifest
 from speccache.format.target import HeadInfo
-from speccache.reading import folder
 from speccache.reading.attachments import require_head_shapes
-from speccache.reading.cache import Cache
-from speccache.reading.logits import apply_head
+from speccache.reading.logits import apply_head, apply_norm
+from speccache.storage import LocalFile
+from speccache.tensor_writer import TensorWriter
 
 _TENSOR_NAMES = {
     "embedding": "embedding.weight",
@@ -23,8 +23,6 @@ _TENSOR_NAMES = {
     "norm_weight": "norm.weight",
     "norm_bias": "norm.bias",
 }
-_SAFETENSORS_DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
-_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,20 +59,17 @@ class Head:
             return functional.layer_norm(
                 prenorm, prenorm.shape[-1:], self.norm_weight, self.norm_bias, norm.epsilon
             )
-        state = prenorm.float()
-        if norm.kind == "layer":
-            state = state - state.mean(-1, keepdim=True)
-        state = state * torch.rsqrt(state.pow(2).mean(-1, keepdim=True) + norm.epsilon)
-        if norm.round_before_weight:
-            state = state.to(prenorm.dtype).float()
-        if self.norm_weight is not None:
-            state = state * (self.norm_weight.float() + norm.weight_offset)
-        if self.norm_bias is not None:
-            state = state + self.norm_bias.float()
-        return state.to(prenorm.dtype)
+        return apply_norm(
+            norm,
+            prenorm.float(),
+            None if self.norm_weight is None else self.norm_weight.float(),
+            None if self.norm_bias is None else self.norm_bias.float(),
+            lambda states, squares: states * torch.rsqrt(squares),
+            lambda states: states.to(prenorm.dtype).float(),
+        ).to(prenorm.dtype)
 
     def _is_plain_layer_norm(self, dtype: torch.dtype) -> bool:
-        # torch's own kernel gives the very bits that a target built on it does.
+        # torch's own kernel gives exactly the bits of a target that uses it.
         norm, weight = self.info.norm, self.norm_weight
         plain = norm is not None and norm.weight_offset == 0 and not norm.round_before_weight
         return plain and (weight is None or weight.dtype == dtype)
@@ -99,23 +94,10 @@ class Head:
         return present
 
     def save(self, stream: BinaryIO) -> None:
-        """Write the weights as safetensors. That library would first copy all of them, twice."""
-        tensors = dict(sorted(self.tensors().items(), key=lambda item: -item[1].itemsize))
-        header, start = {}, 0
-        for name, tensor in tensors.items():
-            if tensor.dtype not in _SAFETENSORS_DTYPES:
+        for name, tensor in self.tensors().items():
+            if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
                 raise UsageError(f"The head's {name} is {tensor.dtype}, not a 16- or 32-bit float.")
-            header[name] = {
-                "dtype": _SAFETENSORS_DTYPES[tensor.dtype],
-                "shape": list(tensor.shape),
-                "data_offsets": [start, start := start + tensor.nbytes],
-            }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for tensor in tensors.values():
-            for rows in tensor.detach().split(_ROWS_AT_ONCE):
-                stream.write(rows.cpu().contiguous().view(torch.uint8).numpy().data)
+        TensorWriter.write_all(stream, self.tensors())
 
     @classmethod
     def from_tensors(cls, info: HeadInfo, tensors: dict[str, torch.Tensor]) -> Self:
@@ -130,23 +112,20 @@ class Head:
         )
 
 
-def read_head(cache: Cache, *, norm_only: bool = False) -> Head:
+def load_head(manifest: Manifest, weights: LocalFile, *, norm_only: bool) -> Head:
     """Load a cache's head. `norm_only` leaves out the two matrices, which can take gigabytes."""
-    if cache.manifest.head is None:
-        raise UsageError(f"{cache.store.name} does not carry the target's head.")
-    with cache.explaining(), cache.store.open(paths.WEIGHTS) as stored, stored.on_disk() as local:
-        folder.verify_open_file(local, folder.listed_entry(cache.manifest, paths.WEIGHTS))
-        try:
-            with safetensors.safe_open(local.utf8_path, "pt") as file:
-                parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                found = {name: (p.get_dtype(), tuple(p.get_shape())) for name, p in parts.items()}
-                require_head_shapes(cache.manifest, found)
-                tensors = {
-                    name: torch.empty(0)
-                    if norm_only and not name.startswith("norm.")
-                    else file.get_tensor(name).clone()
-                    for name in parts
-                }
-            return Head.from_tensors(cache.manifest.head, tensors)
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise DamagedFileError(paths.WEIGHTS, f"cannot be read ({error!r})") from None
+    assert manifest.head is not None
+    try:
+        with safetensors.safe_open(weights.utf8_path, "pt") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            found = {name: (p.get_dtype(), tuple(p.get_shape())) for name, p in parts.items()}
+            require_head_shapes(manifest, found)
+            tensors = {
+                name: torch.empty(0)
+                if norm_only and not name.startswith("norm.")
+                else file.get_tensor(name).clone()
+                for name in parts
+            }
+        return Head.from_tensors(manifest.head, tensors)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise DamagedFileError(paths.WEIGHTS, f"cannot be read ({error!r})") from None

@@ -15,9 +15,9 @@ from speccache.format.documents import Manifest
 from speccache.format.fields import columns_of
 from speccache.format.limits import MAX_SAMPLE_BYTES, MAX_SAMPLE_TOKENS, MAX_TEXT_LENGTH
 from speccache.reading.arrow_file import MALFORMED, open_arrow, require_plain
-from speccache.reading.description import RecordPlace, ShardDescription
-from speccache.reading.expansion import require_bounded
+from speccache.reading.description import RecordLocation, ShardDescription
 from speccache.reading.folder import read_listed
+from speccache.reading.shard import require_bounded
 from speccache.storage import MemoryFile, Store
 
 _FRAMING_BYTES = 1 << 20
@@ -62,10 +62,10 @@ class Index:
     def cell(self, column: str, sample: int) -> Any:
         return self._columns[column][sample].as_py()
 
-    def locate(self, sample: int) -> tuple[int, int, RecordPlace]:
-        """Return a sample's shard, its length and its record's place."""
+    def locate(self, sample: int) -> tuple[int, int, RecordLocation]:
+        """Return a sample's shard, its length and its record's location."""
         shard, length, offset, size, checksum = self._locations.item(sample)
-        return shard, length, RecordPlace(offset, size, checksum.hex())
+        return shard, length, RecordLocation(offset, size, checksum.hex())
 
     @cached_property
     def _locations(self) -> NDArray[Any]:
@@ -121,9 +121,9 @@ def index_rows(description: ShardDescription, shard: int) -> list[dict[str, Any]
             "supervised": record.supervised,
             "hash": bytes.fromhex(record.hash),
             "shard": shard,
-            "record_offset": place.offset,
-            "record_size": place.size,
-            "record_checksum": bytes.fromhex(place.checksum),
+            "record_offset": location.offset,
+            "record_size": location.size,
+            "record_checksum": bytes.fromhex(location.checksum),
         }
-        for record, place in zip(description.records, description.places, strict=True)
+        for record, location in zip(description.records, description.locations, strict=True)
     ]

@@ -1,16 +1,36 @@
-"""The one formula from a final state to the target's logits, for torch and numpy alike."""
+"""The formulas of the target's final norm and logits, for both torch and numpy."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import NDArray
 
-from speccache.format.target import HeadInfo
+from speccache.format.target import HeadInfo, Norm
 
 if TYPE_CHECKING:
     import torch
 
 Values = TypeVar("Values", "torch.Tensor", NDArray[Any])
+
+
+def apply_norm(
+    norm: Norm,
+    states: Values,
+    weight: Values | None,
+    bias: Values | None,
+    divide_by_root: Callable[[Values, Values], Values],
+    round_to_dtype: Callable[[Values], Values],
+) -> Values:
+    """Normalize float32 states. `round_to_dtype` rounds them to the dtype that they came in."""
+    values: Any = states  # torch takes numpy's `keepdims`, but its type stubs do not.
+    if norm.kind == "layer":
+        values = values - values.mean(-1, keepdims=True)
+    states = divide_by_root(values, (values * values).mean(-1, keepdims=True) + norm.epsilon)
+    if norm.round_before_weight:
+        states = round_to_dtype(states)
+    if weight is not None:
+        states = states * (weight + norm.weight_offset)
+    return states if bias is None else states + bias
 
 
 def apply_head(

@@ -1,39 +1,39 @@
-"""What a Dataset reads through: a cache of ours, or another tool's."""
+"""The interface through which `Dataset`, `convert` and the checks read a cache of any format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from speccache.codecs.device import CodeRows
+from speccache.errors import WHOLE_CACHE
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
-from speccache.reading.head import Head
 from speccache.reading.selection import Output
-from speccache.reading.tensors import to_tensor
 from speccache.reading.work_stealing import Share
+
+if TYPE_CHECKING:
+    from speccache.codecs.device import CodeRows
+    from speccache.reading.head import Head
 
 
 class Reader(ABC):
-    """It pickles as the way to open it again. A slot that needs the norm is left without it."""
+    """Gives samples as numpy arrays, with bfloat16 as uint16, and never applies the final norm.
+
+    A pickled reader opens its cache again.
+    """
 
     #: The cache as the user named it.
     name: str
     format: str
     fields: tuple[Field, ...]
     head: HeadInfo | None
-
-    @property
-    @abstractmethod
-    def manifest(self) -> Manifest: ...
-
-    @property
-    @abstractmethod
-    def digest(self) -> str: ...
+    manifest: Manifest
+    digest: str
+    #: Whether `read_codes` can give the hidden states.
+    has_codes = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,12 +48,15 @@ class Reader(ABC):
     def ids(self) -> tuple[str, ...]: ...
 
     @abstractmethod
+    def sample_id(self, index: int) -> str: ...
+
+    @abstractmethod
     def sources(self) -> tuple[str, ...]: ...
 
     @abstractmethod
     def read(
         self, index: int, outputs: Mapping[str, Output], tokens: slice
-    ) -> dict[str, torch.Tensor]: ...
+    ) -> dict[str, NDArray[Any]]: ...
 
     @abstractmethod
     def read_into(
@@ -65,17 +68,15 @@ class Reader(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def read_head(self, *, norm_only: bool = False) -> Head: ...
-
-    @property
-    def has_codes(self) -> bool:
-        """Whether `read_codes` can give the hidden states."""
-        return False
+    def read_head(self, *, norm_only: bool = False) -> "Head": ...
 
     def read_codes(
-        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, CodeRows]
+        self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, "CodeRows"]
     ) -> None:
         raise NotImplementedError
+
+    def shard_of(self, index: int) -> str:
+        return WHOLE_CACHE
 
     def attributes(self, index: int) -> dict[str, Any]:
         return {}
@@ -85,9 +86,3 @@ class Reader(ABC):
 
     def tokenizer_json(self) -> str | None:
         return None
-
-
-def no_rows(field: Field) -> torch.Tensor:
-    """Return a tensor of no tokens, which shows the dtype and shape in which a field is read."""
-    slots = [len(field.layers)] if field.layers else []
-    return to_tensor(field, np.empty((0, *slots, *field.shape), field.carrier))

@@ -1,7 +1,7 @@
-"""Which columns a reader's choice of fields and layers comes to."""
+"""Maps a choice of fields and layers to the stored columns that hold them."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from speccache.errors import UsageError
@@ -22,6 +22,10 @@ class Output:
     columns: tuple[Column, ...]
     #: The slot, if any, that is read from before the final norm and must still pass through it.
     slot_to_normalize: int | None = None
+
+
+def all_columns(outputs: Mapping[str, Output]) -> list[Column]:
+    return [column for output in outputs.values() for column in output.columns]
 
 
 def select(
@@ -73,7 +77,7 @@ def _choose_fields(available: dict[str, Field], fields: Iterable[str] | str | No
                 lacks_norm = name == "last_hidden" and "last_hidden_prenorm" in available
                 raise UsageError(
                     f"This cache has no field {name!r}. It has: {', '.join(available)}. "
-                    + _LACKS_NORM * lacks_norm
+                    + (_LACKS_NORM if lacks_norm else "")
                     + "Choose among those, or capture again with other --fields."
                 )
             names.append(name)

@@ -1,4 +1,4 @@
-"""Stored values as torch tensors, and back."""
+"""Converts between arrays in the storage dtype and torch tensors."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _FLOATS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 
 
 def to_tensor(field: Field, values: NDArray[Any]) -> torch.Tensor:
-    """Return carried values as a reader gets them. Hidden states share their memory."""
+    """Return stored values as a Dataset gives them. Hidden states are not copied."""
     if field.kind == "bool":
         return torch.from_numpy(values != 0)
     if field.name in ("input_ids", "topk_ids") or field.dtype in ("uint16", "uint32"):
@@ -25,8 +25,14 @@ def to_tensor(field: Field, values: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
+def no_rows(field: Field) -> torch.Tensor:
+    """Return a tensor of no tokens, which shows the dtype and shape in which a field is read."""
+    slots = [len(field.layers)] if field.layers else []
+    return to_tensor(field, np.empty((0, *slots, *field.shape), field.carrier))
+
+
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """Return a host tensor's memory as an array, with bfloat16 as the uint16 that carries it."""
+    """Return a host tensor's memory as an array, with bfloat16 as its storage dtype, uint16."""
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(np.uint16)
     return tensor.numpy()

@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from speccache.errors import DamagedFileError, IdentityError, PreflightError, UsageError
 from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS
-from speccache.format.description import SampleRecord
 from speccache.format.documents import Manifest
 from speccache.format.hashing import PIECE_TOKENS, as_bytes, block_checksum
 from speccache.format.identity import TOKENS, differences
-from speccache.reading.blocks import check_record
-from speccache.reading.cache import Cache, OpenSample
-from speccache.reading.description import read_description
+from speccache.reading.cache import Cache
+from speccache.reading.sample import SampleReader
+from speccache.reading.shard import ShardReader
 from speccache.reporting import Reporter
-from speccache.storage import File
 from speccache.writing.inheritance import CONVERTED
 
 DUPLICATES = "duplicates"
@@ -136,22 +134,21 @@ def _token_keys(cache: Cache, stage: str, reporter: Reporter) -> Iterator[int]:
     for done, entry in enumerate(cache.manifest.shards, 1):
         with cache.store.open(entry.path) as file:
             file.require_size(entry.bytes)
-            description = read_description(file)
-            if description.entry != entry:
+            shard = ShardReader(file, cache.columns)
+            if shard.description.entry != entry:
                 raise DamagedFileError(entry.path, "its tail fails its checksum")
-            for record in description.records:
-                check_record(file, record, cache.columns.values())
-                pieces = _piece_checksums(cache, file, record, is_raw=entry.codec.name == "raw")
+            for sample in shard:
+                pieces = _piece_checksums(cache, sample, is_raw=entry.codec.name == "raw")
                 yield xxhash.xxh3_64_intdigest("".join(pieces).encode())
         reporter.progress(stage, done, len(cache.manifest.shards), "shards")
 
 
-def _piece_checksums(cache: Cache, file: File, record: SampleRecord, *, is_raw: bool) -> list[str]:
-    column = cache.columns["input_ids"]
+def _piece_checksums(cache: Cache, sample: SampleReader, *, is_raw: bool) -> list[str]:
+    column, record = cache.columns["input_ids"], sample.record
     *whole, last = record.chunks
     if is_raw and last <= PIECE_TOKENS and set(whole) <= {PIECE_TOKENS}:
         # The record has them, which spares a read for each sample.
         return [blocks[column.part][2] for blocks in record.blocks]
-    ids = OpenSample(file, record).column(column)
+    ids = sample.prefetch([column]).column(column)
     starts = range(0, len(ids), PIECE_TOKENS)
     return [block_checksum(as_bytes(ids[start : start + PIECE_TOKENS])) for start in starts]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -13,16 +14,16 @@ from speccache.errors import DamagedFileError
 from speccache.format import paths
 from speccache.format.description import SampleRecord
 from speccache.format.documents import require_known_codec
-from speccache.format.fields import columns_of
 from speccache.format.hashing import Digest
 from speccache.reading.description import (
-    RecordPlace,
+    RecordLocation,
     ShardDescription,
     read_description,
     read_record,
 )
 from speccache.reading.folder import reading
 from speccache.reading.index import Index, index_rows, parse_index
+from speccache.reading.shard import ShardReader
 from speccache.repairing.expected_contents import ExpectedContents, ExpectedShard
 from speccache.reporting import Reporter
 from speccache.storage import Store
@@ -35,9 +36,7 @@ _MAX_UNLISTED_INDEX_BYTES = 64 << 30
 class DamageReport:
     def __init__(self, outline: ExpectedContents) -> None:
         self.outline = outline
-        target = outline.contents.target
-        self.columns = columns_of(outline.contents.fields)
-        self.checker = ShardChecker(self.columns, target.vocab_size if target else None)
+        self.checker = ShardChecker(outline.contents)
 
     def find_damage(self, reporter: Reporter) -> dict[str, str]:
         """Read every byte, and return the first fault of each file that has one."""
@@ -67,6 +66,11 @@ class DamageReport:
                 return problems[0].cause if problems else None
         except DamagedFileError as error:
             return error.cause
+
+    @contextlib.contextmanager
+    def open_shard(self, slot: ExpectedShard) -> Iterator[ShardReader]:
+        with reading(self.outline.store, slot.path), self.outline.store.open(slot.path) as file:
+            yield ShardReader(file, self.checker.columns)
 
     def own_description(self, slot: ExpectedShard) -> ShardDescription | None:
         """Return the description in a shard's place, if it is the original one."""
@@ -102,14 +106,10 @@ class DamageReport:
             return None
         records: list[SampleRecord | None] = [None] * len(rows)
         for number, row in enumerate(rows.to_pylist()):
-            seal = row["record_checksum"].hex()
-            with (
-                contextlib.suppress(DamagedFileError),
-                reading(self.outline.store, slot.path),
-                self.outline.store.open(slot.path) as file,
-            ):
-                place = RecordPlace(row["record_offset"], row["record_size"], seal)
-                records[number] = read_record(file, place)
+            checksum = row["record_checksum"].hex()
+            location = RecordLocation(row["record_offset"], row["record_size"], checksum)
+            with contextlib.suppress(DamagedFileError), self.open_shard(slot) as shard:
+                records[number] = read_record(shard.file, location)
         return records
 
     def index_rows(self, slot: ExpectedShard) -> pa.Table | None:

@@ -19,9 +19,8 @@ from speccache.format.description import Reject
 from speccache.format.documents import Plan, PlanSummary
 from speccache.format.identity import TOKENS, require_same
 from speccache.format.target import TokenizerInfo
-from speccache.reading.blocks import check_record
-from speccache.reading.cache import OpenSample
 from speccache.reading.folder import as_damage
+from speccache.reading.shard import ShardReader
 from speccache.repairing.damage_report import DamageReport
 from speccache.repairing.expected_contents import ExpectedShard
 from speccache.reporting import Reporter
@@ -71,13 +70,11 @@ def prepare_from_shard(
         return False
     try:
         with as_damage(slot.path), survey.outline.store.open(slot.path) as file:
+            shard = ShardReader(file, survey.checker.columns)
             for record in records:
                 if record is None:
                     return False
-                check_record(file, record, survey.columns.values())
-                sample = OpenSample(file, record)
-                ids = sample.column(survey.columns["input_ids"])
-                mask = sample.column(survey.columns["loss_mask"]).astype(np.bool_)
+                ids, mask = shard.sample(record).ids_and_mask()
                 # A generated answer is the supervised run at the end.
                 end = len(np.trim_zeros(~mask, "b")) if new_tokens else len(ids)
                 entries.append(

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.errors import DamagedCacheError, DamagedFileError
@@ -16,13 +14,13 @@ from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.description import Reject, SampleRecord
 from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
-from speccache.format.fields import Field
 from speccache.format.limits import MAX_TEXT_LENGTH
 from speccache.reading import folder
 from speccache.reading.attachments import unpack_tokenizer
-from speccache.reading.cache import OpenSample
 from speccache.reading.description import read_description
 from speccache.reading.folder import reading
+from speccache.reading.selection import Output
+from speccache.reading.shard import ShardReader
 from speccache.repairing.damage_report import DamageReport
 from speccache.repairing.expected_contents import (
     ExpectedContents,
@@ -101,6 +99,13 @@ class _SoundSamples(PromptSource):
         self._packed_tokenizer = packed_tokenizer
         self._records = functools.lru_cache(1)(self._records_at)
         self.tokenizer = survey.outline.contents.tokenizer
+        # Stored columns only: the Writer takes no values for the layer "final".
+        columns = survey.checker.columns.values()
+        self._outputs = {
+            field.name: Output(field, tuple(c for c in columns if c.field == field))
+            for field in survey.outline.contents.fields
+            if field.name not in ("input_ids", "loss_mask")
+        }
 
     def identify(self, pinned: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
         return {CONVERTED: {"salvaged_plans": [*self._survey.outline.plans]}}
@@ -123,28 +128,17 @@ class _SoundSamples(PromptSource):
 
         attributes: Any = prompt.attributes
         path, number = attributes.pop(_PLACE)
-        values = {}
         try:
             if (record := (self._records(path) or {}).get(number)) is None:
                 raise DamagedFileError(path, "has lost a record")
-            with reading(self._store, path), self._store.open(path) as file:
-                for field in self._survey.outline.contents.fields:
-                    if field.name not in ("input_ids", "loss_mask"):
-                        rows = self._read(OpenSample(file, record), field)
-                        values[field.name] = to_tensor(field, rows if field.layers else rows[:, 0])
+            with self._survey.open_shard(self._survey.outline.slots[path]) as shard:
+                arrays = shard.sample(record).read(self._outputs)
         except DamagedFileError as error:
             raise DamagedCacheError(
                 f"{self._store.name}/{error}, which was sound when the salvage began. Start again, "
                 "with another --salvage folder."
             ) from None
-        return values
-
-    def _read(self, sample: OpenSample, field: Field) -> NDArray[Any]:
-        length = sample.record.length
-        if columns := [column for column in self._survey.columns.values() if column.field == field]:
-            return sample.expect(columns, 0, length).read(columns)
-        # Its one layer is "final", which has no column.
-        return np.empty((length, 0, *field.shape), field.carrier)
+        return {name: to_tensor(out.field, arrays[name]) for name, out in self._outputs.items()}
 
     def _records_at(self, path: str) -> dict[int, SampleRecord | None]:
         return dict(enumerate(self._survey.records(self._survey.outline.slots[path]) or ()))
@@ -175,9 +169,8 @@ class _SoundSamples(PromptSource):
                             raise DamagedFileError(slot.path, "cannot be read")
                         for problem in survey.checker.check_sample(file, record, None):
                             raise DamagedFileError(slot.path, problem.cause)
-                        sample = OpenSample(file, record)
-                        ids = sample.column(survey.columns["input_ids"])
-                        mask = sample.column(survey.columns["loss_mask"]).astype(np.bool_)
+                        shard = ShardReader(file, survey.checker.columns)
+                        ids, mask = shard.sample(record).ids_and_mask()
                 except DamagedFileError as error:
                     yield _lost(name, slot, error.cause)
                 else:

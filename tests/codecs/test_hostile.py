@@ -15,8 +15,8 @@ from speccache.codecs.sections import BlockError, BlockReader, pack
 from speccache.errors import DamagedFileError
 from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
-from speccache.reading.blocks import check_record
 from speccache.reading.cache import Cache
+from speccache.reading.shard import ShardReader
 from speccache.reading.tensors import to_storage_dtype
 from tests.codecs.helpers import CODED, WIDTH, read, states, write
 from tests.support.caches import make_prompts, topk
@@ -103,8 +103,8 @@ def test_a_small_file_cannot_ask_for_much_memory(tmp_path):
             ({"codec": "wavelet"}, "does not fit"),
         ]:
             with pytest.raises(DamagedFileError, match=cause):
-                check_record(
-                    sample.file, sample.record.model_copy(update=change), cache.columns.values()
+                ShardReader(sample.file, cache.columns).sample(
+                    sample.record.model_copy(update=change)
                 )
 
 

@@ -12,16 +12,15 @@ import xxhash
 
 import speccache
 from speccache import SpeccacheError
-from speccache.checks.opening import open_samples
 from speccache.checks.sample_text import inspect_sample
+from speccache.checks.samples import open_samples
 from speccache.format.codec import CODECS
 from speccache.format.documents import Manifest, unseal
 from speccache.format.fields import columns_of
 from speccache.plugin import PromptSource, Reject
-from speccache.reading.blocks import check_record
-from speccache.reading.cache import OpenSample
 from speccache.reading.description import read_description
 from speccache.reading.index import parse_index
+from speccache.reading.shard import ShardReader
 from speccache.storage import MemoryFile
 from tests.fuzzing.forge import Choices, Forgery
 from tests.support import caches
@@ -112,9 +111,9 @@ def fuzz_block(data):
     record = record.model_copy(update={"blocks": (tuple(blocks), *record.blocks[1:])})
     file = MemoryFile(_SHARD, shard + data[2:])
     with contextlib.suppress(SpeccacheError):
-        check_record(file, record, columns)
+        sample = ShardReader(file, {column.name: column for column in columns}).sample(record)
         for column in columns:
-            assert len(OpenSample(file, record).column(column)) == record.length
+            assert len(sample.column(column)) == record.length
 
 
 def fuzz_cache(data):

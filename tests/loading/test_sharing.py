@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from speccache import Dataset, Loader
-from speccache.reading.cache import OpenSample
+from speccache.reading.sample import SampleReader
 from speccache.reading.work_stealing import Readers
 from tests.support.caches import make_prompts, write_cache
 
@@ -19,10 +19,10 @@ PATIENCE = 60
 
 def test_two_threads_read_one_long_sample_at_once(tmp_path, monkeypatch):
     write_cache(tmp_path, make_prompts([512]))
-    dataset, both, read_into = Dataset(tmp_path), threading.Barrier(2), OpenSample.read_into
+    dataset, both, read_into = Dataset(tmp_path), threading.Barrier(2), SampleReader.read_into
     expected = dataset[0]
     monkeypatch.setattr(
-        OpenSample, "read_into", lambda *given: (both.wait(PATIENCE), read_into(*given))
+        SampleReader, "read_into", lambda *given: (both.wait(PATIENCE), read_into(*given))
     )
     (batch,) = Loader(dataset, 1, threads=2)
     assert all(batch[name][0].equal(values) for name, values in expected.items())

@@ -7,7 +7,7 @@ import torch
 
 import speccache
 from speccache.checks.head_arrays import HeadArrays
-from speccache.checks.opening import open_samples
+from speccache.checks.samples import open_samples
 from tests.meaning.helpers import (
     ALL_FIELDS,
     NO_TOPK,

@@ -10,10 +10,9 @@ from typing import Any, BinaryIO
 import torch
 
 from speccache import collate_for
-from speccache.plugin import Export, ExportSource, Layout, Part
+from speccache.plugin import Export, ExportSource, Layout, Part, TensorWriter
 from speccache_peers.formats import writing
 from speccache_peers.formats.automodel import DTYPES, KEYS, LENGTHS, MANIFEST, WEIGHTS, shard_name
-from speccache_peers.formats.tensor_files import Shapes, TensorWriter, write_tensors
 
 _DEFAULT_DRAFT_SIZE = 32_000
 _NO_TEMPLATE = hashlib.sha256(b"").hexdigest()
@@ -22,7 +21,7 @@ _NO_TEMPLATE = hashlib.sha256(b"").hexdigest()
 class _Sharded(Export):
     keeps = ("loss_mask", "head")
     #: The dtype and shape of one row of a shard, by key.
-    _row: Shapes
+    _row: dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
     def __init__(self, source: ExportSource) -> None:
         super().__init__(source)
@@ -108,6 +107,7 @@ class _Sharded(Export):
         shapes = {key: (dtype, (len(samples), *shape)) for key, (dtype, shape) in self._row.items()}
         lengths = " ".join(str(self.source.lengths[sample]) for sample in samples)
         writer = TensorWriter(stream, shapes, {LENGTHS: lengths})
+        stream.truncate(writer.file_bytes)  # The padding is zeros, and is not written.
         for row, sample in enumerate(samples):
             for key, values in self._arrange(self.source.read(sample)).items():
                 writer.write(key, row, values)
@@ -169,7 +169,7 @@ class DSpark(_Sharded):
             "embed_tokens.weight": head.embedding[:rows],
             "lm_head.weight": head.weight[:rows],
         }
-        write_tensors(matrices, stream, self._dtype)
+        TensorWriter.write_all(stream, matrices, self._dtype)
 
 
 class Eagle3(_Sharded):
@@ -254,4 +254,4 @@ class Eagle3(_Sharded):
 
     def _write_embedding(self, stream: BinaryIO) -> None:
         embedding = self.source.dataset.head.embedding[: self._target.vocab_size]
-        write_tensors({"weight": embedding}, stream, torch.float32)
+        TensorWriter.write_all(stream, {"weight": embedding}, torch.float32)

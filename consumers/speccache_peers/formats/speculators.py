@@ -21,6 +21,7 @@ from speccache.plugin import (
     ForeignFolder,
     Part,
     Problem,
+    TensorWriter,
 )
 from speccache_objectives import DraftVocabulary
 from speccache_peers.formats import writing
@@ -41,7 +42,7 @@ from speccache_peers.formats.reading import (
     token_fields,
     vocabulary_files,
 )
-from speccache_peers.formats.tensor_files import open_tensors, write_tensors
+from speccache_peers.formats.tensor_files import open_tensors
 
 _STATE = "state.json"
 _STATES = re.compile(r"hidden_states/hs_(0|[1-9][0-9]{0,11})\.safetensors")
@@ -254,7 +255,7 @@ class Exporter(Export):
         states = sample["last_hidden_prenorm"][:, None]
         if "aux_hidden" in sample:
             states = torch.cat([sample["aux_hidden"], states], 1)
-        write_tensors({"token_ids": sample["input_ids"], "hidden_states": states}, stream)
+        TensorWriter.write_all(stream, {"token_ids": sample["input_ids"], "hidden_states": states})
 
     def _write_table(self, samples: range, stream: BinaryIO) -> None:
         lengths = self.source.lengths[samples.start : samples.stop]

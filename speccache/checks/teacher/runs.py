@@ -10,9 +10,8 @@ import torch
 
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
-from speccache.checks.dataset_samples import head_arrays, plain
 from speccache.checks.gaps import Excerpt
-from speccache.checks.head_arrays import HeadArrays
+from speccache.checks.head_arrays import Array, HeadArrays
 from speccache.checks.samples import Rows, Samples
 from speccache.checks.teacher.settings import Teacher
 from speccache.entry_points import PRODUCERS, load_plugin
@@ -92,13 +91,15 @@ class TeacherRuns:
                     if isinstance(values, Reject):
                         raise UsageError(f"--teacher gave no values: {values.reason}.")
                     places = excerpt.positions[excerpt.positions < len(prompt)]
-                    found = {name: plain(torch.as_tensor(v)[places]) for name, v in values.items()}
+                    found = {
+                        name: _widened(torch.as_tensor(v)[places]) for name, v in values.items()
+                    }
                     aux = found.pop("aux_hidden", None)
                     if aux is not None:
                         found |= {f"aux_hidden.{n}": aux[:, slot] for slot, n in enumerate(layers)}
                     rows.append(found)
                     self._reporter.progress("teacher", len(rows), len(prompts), "samples")
-                head = head_arrays(producer.head()) if producer.recipe.head_bytes else None
+                head = HeadArrays.from_head(producer.head()) if producer.recipe.head_bytes else None
                 producer.finish()
         return Recomputed(rows, head)
 
@@ -128,3 +129,9 @@ class TeacherRuns:
             text = _CAPTURE_REMEDY.sub("", str(error)).replace("--model", "--teacher")
             hint = " Give --stream-layers." * text.endswith("ran out of memory.")
             raise UsageError(text + hint) from None
+
+
+def _widened(values: torch.Tensor) -> Array:
+    if values.dtype != torch.bool:
+        values = values.to(torch.float32 if values.is_floating_point() else torch.int64)
+    return values.cpu().numpy()
