@@ -1,7 +1,8 @@
 """Every error that speccache raises on purpose. A message names the cause and a remedy."""
 
+import contextlib
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 #: The `file` of a problem that lies in no one file.
@@ -78,6 +79,11 @@ class PreflightError(SpeccacheError):
 class IdentityError(PreflightError):
     """The folder holds a cache of other data, settings or weights."""
 
+    def __init__(self, *args: object, differences: Sequence[str] = ()) -> None:
+        super().__init__(*args)
+        #: One line for each thing that differs, without the remedy.
+        self.differences = differences
+
 
 class IncompleteCacheError(SpeccacheError):
     """The cache has no manifest: its capture has not finished."""
@@ -109,3 +115,20 @@ class UnusableCacheError(DamagedCacheError):
     def __init__(self, message: str, problems: Sequence[Problem] = ()) -> None:
         super().__init__(message)
         self.problems = problems or [Problem(WHOLE_CACHE, message.rstrip("."))]
+
+
+@contextlib.contextmanager
+def explaining_stops(work: str) -> Iterator[None]:
+    """Turn an OSError during a write into a CaptureError that says how to resume.
+
+    `work` begins the message, as in "The merge into cache".
+    """
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, SpeccacheError):
+            raise
+        raise CaptureError(
+            f"{work} stopped: {error}. What was published is safe. Fix that, and run the same "
+            "command again: it resumes."
+        ) from error

@@ -1,7 +1,10 @@
 """How long-running work tells its caller what is going on."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 logger = logging.getLogger("speccache")
 
@@ -17,6 +20,34 @@ class Reporter:
 
     def progress(self, stage: str, done: int, total: int | None, unit: str) -> None:
         """Called often, from any thread. `total` is None while it is unknown."""
+
+
+@dataclass(frozen=True)
+class CommandTerms:
+    """How messages name the running command and its flags. Several commands use the Writer."""
+
+    work: str = "capture"
+    out: str = "--out"
+    #: What the user can do when the output is too large.
+    shrink: str = (
+        "capture less (--limit, --max-length, fewer --layers or --fields, a smaller --codec)"
+    )
+
+
+_terms: ContextVar[CommandTerms] = ContextVar("command_terms")
+
+
+def terms() -> CommandTerms:
+    return _terms.get(CommandTerms())
+
+
+@contextlib.contextmanager
+def using_terms(work: str, out: str, shrink: str) -> Iterator[None]:
+    token = _terms.set(CommandTerms(work, out, shrink))
+    try:
+        yield
+    finally:
+        _terms.reset(token)
 
 
 def format_bytes(count: float) -> str:

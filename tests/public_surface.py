@@ -49,13 +49,14 @@ HANDED_OUT = {
 #: constructor.
 INTERNAL = {
     "BenchmarkClient": "()",
-    "Capture": "make_source source",
+    "Capture": "make_source recipe rewrite source write",
     "Declared": "flags keywords parse require_none",
     "ExportRecord": "complete declared earlier_codecs identity",
     "ExportSource": "() on_read",
     "Field": "column_name kind ragged width",
     "ForeignFolder": "()",
     "Head": "save",
+    "IdentityError": "() differences",
     "Inspector": "()",
     "Layout": "select",
     "Manifest": "() file sizes",
@@ -64,7 +65,7 @@ INTERNAL = {
     "RejectLimit": "noun rate seen",
     "StoredTarget": "build_options build_skeleton config config_is_rebuilt count_experts "
     "model_class prefer_remote_code rope_switch runs_remote_code skeleton unrunnable",
-    "Writer": "job_has_work plan",
+    "Writer": "job_has_work plan rewrite shards_verified",
 }
 
 SPECIAL = ("__bool__", "__call__", "__enter__", "__getitem__", "__iter__", "__len__")

@@ -21,6 +21,7 @@ from speccache.format.fields import HIDDEN_FIELDS
 from speccache.reading import folder
 from speccache.reporting import Reporter
 from speccache.storage import open_store
+from speccache.writing.job import Rewrite
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
@@ -37,8 +38,10 @@ class Capture:
         *,
         reporter: Reporter | None = None,
         make_source: Callable[..., PromptSource] | None = None,
+        rewrite: Rewrite | None = None,
     ) -> None:
         self._reporter = reporter or Reporter()
+        self._rewrite = rewrite
         settings = settings.with_sampling_defaults()
         make_producer = load_plugin(PRODUCERS, settings.engine, "--engine")
         make_source = make_source or load_plugin(
@@ -46,12 +49,12 @@ class Capture:
         )
         with _sharing_hashes(settings):
             self._producer: Producer = make_producer(settings)
-            if pinned := self._pinned_identity(settings):
+            if pinned := (rewrite.plan.identity if rewrite else _planned_identity(settings.out)):
                 self._producer.resume(pinned)
         recipe = self._producer.recipe
         for warning in recipe.warnings:
             self._reporter.warn(warning)
-        self._recipe = dataclasses.replace(
+        self.recipe = dataclasses.replace(
             recipe, identity={**recipe.identity, "engine": settings.engine}
         )
         self.server_command = recipe.server_command
@@ -71,21 +74,18 @@ class Capture:
     def run(self, on_preflight: Callable[[Preflight], None] = lambda preflight: None) -> Manifest:
         if self.settings.dry_run:
             raise UsageError("For a dry run, call Capture(CaptureSettings(...)).preview().")
-        self._check_producer()
-        writer = self._writer(on_preflight=on_preflight)
-        self._fill(writer)
-        return writer.manifest
+        return self.write(on_preflight=on_preflight).manifest
 
-    def _pinned_identity(self, settings: CaptureSettings) -> Mapping[str, JsonValue]:
-        # The Writer looks again, and explains whatever is wrong with the folder.
-        with contextlib.suppress(SpeccacheError, OSError):
-            return folder.read_plan(open_store(settings.out)).identity
-        return {}
-
-    def _fill(self, writer: Writer) -> None:
+    def write(self, **writer_options: Any) -> Writer:
+        """Write all that the cache lacks, or only the files that `rewrite` names."""
+        # The head and the attachments come from the checkpoint, and need no server.
+        if self._rewrite is None or self._rewrite.shards:
+            self._check_producer()
+        writer = self._writer(**writer_options)
         with _sharing_hashes(self.settings), writer:
             if writer.job_has_work if self._producer.collective else writer.has_work:
                 produce(self._producer, writer, self._reporter)
+        return writer
 
     def _check_producer(self) -> None:
         if not open_store(self.settings.out).exists(paths.MANIFEST):
@@ -96,7 +96,7 @@ class Capture:
         return Writer(
             settings.out,
             self.source,
-            self._recipe,
+            self.recipe,
             codec=settings.codec,
             seed=settings.seed,
             shard_tokens=settings.shard_tokens,
@@ -104,6 +104,7 @@ class Capture:
             max_bytes=settings.max_bytes,
             stall_timeout=settings.stall_timeout,
             reporter=self._reporter,
+            rewrite=self._rewrite,
             _settings=settings.model_dump(mode="json"),
             **more,
         )
@@ -134,6 +135,13 @@ def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:
         producer.finish()
     finally:
         producer.close()
+
+
+def _planned_identity(out: str) -> Mapping[str, JsonValue]:
+    # The Writer reads the plan again, and reports whatever is wrong with the folder.
+    with contextlib.suppress(SpeccacheError, OSError):
+        return folder.read_plan(open_store(out)).identity
+    return {}
 
 
 def _sharing_hashes(settings: CaptureSettings) -> contextlib.AbstractContextManager[None]:

@@ -49,7 +49,7 @@ class _Command(TyperCommand):
             fault = error.format_message().removesuffix(".")
         terminal = Terminal(as_json=as_json)
         with terminal.running():
-            terminal.quiet = not Rank.find().leads
+            terminal.quiet = not Rank.find().is_rank_zero
             raise UsageError(f"{fault}. See `speccache {self.name} --help`.")
 
 

@@ -136,7 +136,7 @@ def capture(
     """
     terminal = Terminal(as_json=as_json)
     with terminal.running(_INTERRUPTED):
-        terminal.quiet = not Rank.find().leads
+        terminal.quiet = not Rank.find().is_rank_zero
         settings = over_config(config, given_flags(context, CaptureSettings.model_fields))
         if settings.dry_run and terminal.quiet:
             return

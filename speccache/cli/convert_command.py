@@ -81,7 +81,7 @@ def convert(
         # Imported here, since it needs torch.
         from speccache.converting import run
 
-        terminal.quiet = not Rank.find().leads
+        terminal.quiet = not Rank.find().is_rank_zero
         settings = {name: value for name, value in context.params.items() if name != "as_json"}
         report = run.convert(**settings, reporter=terminal)
         rows = views.counts(report) | {"size": "about " * dry_run + format_bytes(report["bytes"])}

@@ -75,7 +75,7 @@ def repair(
     """
     terminal = Terminal(as_json=as_json)
     with terminal.running(_INTERRUPTED):
-        terminal.quiet = not Rank.find().leads
+        terminal.quiet = not Rank.find().is_rank_zero
         given = given_flags(context, OVERRIDES)
         if salvage_into is not None:
             if given or backups or accept_new_digest or reopen or dry_run:

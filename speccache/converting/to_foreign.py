@@ -16,6 +16,7 @@ from speccache.errors import (
     IdentityError,
     PreflightError,
     UsageError,
+    explaining_stops,
 )
 from speccache.foreign.finding import installed_formats
 from speccache.foreign.interface import ForeignFormat
@@ -28,7 +29,6 @@ from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.preflight import HARMLESS
 from speccache.writing.ranks import Rank
-from speccache.writing.stopping import explaining_stops
 
 _LEAVE_OUT = (
     "An export leaves no sample out. Convert to the speccache format first, which lists and "
@@ -179,7 +179,7 @@ def _require_room(store: Store, size: int, largest_file: int) -> None:
             f"{format_bytes(free)} free. Make room, or choose fewer --samples or --layers."
         )
     if refusal := store.write_refusal(largest_file):
-        raise PreflightError(refusal.replace("--out", "DST"))
+        raise PreflightError(refusal)
 
 
 def _losses(selection: Selection, export: Export, stored_only: bool) -> Iterator[str]:

@@ -23,7 +23,7 @@ from speccache.format import paths
 from speccache.format.codec import Codec
 from speccache.format.description import Reject
 from speccache.format.fields import Field
-from speccache.reporting import Reporter, format_bytes
+from speccache.reporting import Reporter, format_bytes, using_terms
 from speccache.storage import open_store
 from speccache.writing.inheritance import CONVERTED_FROM, inherit_identity, inherit_origin
 from speccache.writing.preflight import Preflight
@@ -31,7 +31,6 @@ from speccache.writing.prompts import Prompt
 from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.reject_limit import RejectLimit
-from speccache.writing.stopping import reworded
 from speccache.writing.writer import Writer
 
 _SMALLER = "take fewer --samples, --layers or --fields, or a smaller --codec"
@@ -66,7 +65,7 @@ def convert_to_ours(
         shard_tokens=shard_tokens,
     )
     store, leads = open_store(destination), Rank.find().leads
-    with reworded("conversion", "DST", _SMALLER):
+    with using_terms("conversion", "DST", _SMALLER):
         if dry_run:
             preflight = writer.preview()
             require_same_times(selection.reader, store)

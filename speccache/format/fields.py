@@ -85,9 +85,14 @@ class Field(Model):
         return self.name in TOPK_FIELDS
 
     @property
-    def carrier(self) -> np.dtype[Any]:
-        """The numpy dtype that carries the stored bits."""
+    def storage_dtype(self) -> np.dtype[Any]:
+        """The numpy dtype that holds the stored bits, such as uint16 for bfloat16."""
         return np.dtype(_STORAGE_DTYPES.get(self.dtype, self.dtype))
+
+    @property
+    def carrier(self) -> np.dtype[Any]:
+        """An alias of `storage_dtype`, for existing programs."""
+        return self.storage_dtype
 
     def column_name(self, layer: Layer | None = None) -> str:
         if layer == "final":

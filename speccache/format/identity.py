@@ -11,6 +11,7 @@ from speccache.errors import IdentityError, UsageError
 from speccache.format.documents import first_validation_error
 from speccache.format.fields import HIDDEN_FIELDS, Field
 from speccache.format.hashing import canonical_json
+from speccache.reporting import terms
 
 #: The one member that takes a pass over the data to know: the hash of all ids and masks.
 TOKENS = "tokens"
@@ -18,7 +19,6 @@ TOKENS = "tokens"
 #: no part of the identity, since most data gives the same tokens under every version.
 ROW_PARSER = "row_parser"
 
-_GO_BACK = "Go back to the cache's values to resume it, or give a new --out folder."
 _MAX_SHOWN = 12
 _MISSING = object()
 
@@ -60,20 +60,22 @@ def differences(
 
 
 def require_same(
-    folder: str, cached: Mapping[str, Any], current: Mapping[str, Any], *, advice: str = _GO_BACK
+    folder: str, cached: Mapping[str, Any], current: Mapping[str, Any], *, advice: str = ""
 ) -> None:
-    lines = [
-        f"  {name}: the cache has {one}, this run has {other}"
-        for name, one, other in differences(cached, current)
-    ]
-    if lines:
-        if len(lines) > _MAX_SHOWN:
-            lines[_MAX_SHOWN:] = [f"  and {len(lines) - _MAX_SHOWN} more"]
-        raise IdentityError(
-            f"{folder} holds a capture with another identity, and was left as it is:\n"
-            + "\n".join(lines)
-            + f"\n{advice}"
+    if lines := difference_lines(differences(cached, current), "the cache", "this run"):
+        heading = f"{folder} holds a {terms().work} with another identity, and was left as it is:"
+        advice = advice or (
+            f"Go back to the cache's values to resume it, or give a new {terms().out} folder."
         )
+        raise IdentityError("\n".join([heading, *lines, advice]), differences=lines)
+
+
+def difference_lines(found: Iterable[tuple[str, str, str]], first: str, second: str) -> list[str]:
+    """Format the first few results of `differences`. `first` and `second` name the two sides."""
+    lines = [f"  {name}: {first} has {one}, {second} has {other}" for name, one, other in found]
+    if len(lines) > _MAX_SHOWN:
+        lines[_MAX_SHOWN:] = [f"  and {len(lines) - _MAX_SHOWN} more"]
+    return lines
 
 
 def _show(value: Any) -> str:

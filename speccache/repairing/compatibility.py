@@ -1,4 +1,4 @@
-"""Whether caches may be joined: the same kind of values, of other samples."""
+"""Checks that caches can be merged: they hold the same kind of values, of different samples."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.documents import Manifest
 from speccache.format.hashing import PIECE_TOKENS, as_bytes, block_checksum
-from speccache.format.identity import TOKENS, differences
+from speccache.format.identity import TOKENS, difference_lines, differences
 from speccache.reading.cache import Cache
 from speccache.reading.sample import SampleReader
 from speccache.reading.shard import ShardReader
@@ -32,7 +32,6 @@ _MAY_DIFFER = {
 _OF_A_POLICY = ("top_k", "temperature", "top_p")
 # Data sets share a few short conversations by chance.
 _CHANCE_SHARE = 0.1
-_MAX_SHOWN = 12
 
 
 def require_compatible(
@@ -52,7 +51,7 @@ def require_compatible(
         reporter.warn("These caches do not name their model. Merge them only if it is the same.")
     for cache in caches[1:]:
         fixed = list(differences(_contents(first.manifest), _contents(cache.manifest)))
-        # A merged cache answers for its own plans, so one that agrees with any of them fits.
+        # A merged cache's plans were already checked, so matching any one of them is enough.
         free = [
             found
             for identity in _identities(cache.manifest, allowed)
@@ -61,12 +60,8 @@ def require_compatible(
                 key=len,
             )
         ]
-        if lines := [
-            f"  {name}: {first.store.name} has {one}, {cache.store.name} has {other}"
-            for name, one, other in dict.fromkeys(fixed or free)
-        ]:
-            if len(lines) > _MAX_SHOWN:
-                lines[_MAX_SHOWN:] = [f"  and {len(lines) - _MAX_SHOWN} more"]
+        names = first.store.name, cache.store.name
+        if lines := difference_lines(dict.fromkeys(fixed or free), *names):
             members = dict.fromkeys(name.partition(".")[0] for name, _, _ in free)
             remedy = (
                 "One cache has one set of fields, target and head. Capture the new data with the "
@@ -75,7 +70,8 @@ def require_compatible(
                 if fixed
                 else f"To mix them all the same, give {' '.join(f'--allow {m}' for m in members)}."
             )
-            raise IdentityError("\n".join(["These caches do not fit together:", *lines, remedy]))
+            heading = "These caches do not fit together:"
+            raise IdentityError("\n".join([heading, *lines, remedy]), differences=lines)
 
 
 def count_duplicates(caches: Sequence[Cache], allowed: Collection[str], reporter: Reporter) -> int:

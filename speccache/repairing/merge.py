@@ -12,6 +12,7 @@ from speccache.errors import (
     DamagedFileError,
     PreflightError,
     UsageError,
+    explaining_stops,
 )
 from speccache.format import paths
 from speccache.format.documents import Manifest, Merge, ShardEntry, seal
@@ -26,7 +27,6 @@ from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
 from speccache.writing import finish
 from speccache.writing.preflight import HARMLESS
-from speccache.writing.stopping import explaining_stops
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Merged:
 
 
 @dataclass(frozen=True)
-class _Carried:
+class _SourceFile:
     """A file of a source, and its path in the merged cache."""
 
     source: Store
@@ -81,7 +81,7 @@ def merge(
     document = seal(Merge(plans=tuple(plan.id for plan in plans)))
     files = list(_files(sources))
     entries = ((source.store, entry) for source in sources for entry in source.manifest.shards)
-    shards = [_Carried(*entry, paths.shard(number)) for number, entry in enumerate(entries)]
+    shards = [_SourceFile(*entry, paths.shard(number)) for number, entry in enumerate(entries)]
     with _explaining(store):
         _require_free(store, document)
         _require_room(store, files + shards, copy)
@@ -92,8 +92,10 @@ def merge(
             # They tell a later repair how each plan was captured.
             for name in filter(paths.RUN_NAME.fullmatch, source.store.names(paths.RUNS)):
                 with contextlib.suppress(DamagedFileError):
-                    store.take(source.store, *[f"{paths.RUNS}/{name}"] * 2, link=False)
-        transfers = _carry(store, files + shards, copy, reporter)
+                    store.take(
+                        source.store, f"{paths.RUNS}/{name}", f"{paths.RUNS}/{name}", link=False
+                    )
+        transfers = _transfer(store, files + shards, copy, reporter)
         if copy and (linked := [c.path for c in files + shards if store.count_names(c.path) > 1]):
             reporter.warn(
                 f"{name_some(linked)} were hard links already, and were not copied. For "
@@ -109,12 +111,12 @@ def merge(
     return Merged(manifest, transfers, duplicates)
 
 
-def _files(sources: Sequence[Cache]) -> Iterator[_Carried]:
+def _files(sources: Sequence[Cache]) -> Iterator[_SourceFile]:
     """Yield every plan, and the target's files from the first cache that has each."""
     seen = set()
     for source in sources:
-        outline = ExpectedContents.of(source.store, source.manifest)
-        plans = {outline.plan_path(plan): paths.merged_plan(plan) for plan in outline.plans}
+        expected = ExpectedContents.of(source.store, source.manifest)
+        plans = {expected.plan_path(plan): paths.merged_plan(plan) for plan in expected.plans}
         for entry in source.manifest.files:
             path = plans.get(entry.path, entry.path)
             if path not in seen and (entry.path in plans or path.startswith("target/")):
@@ -123,13 +125,13 @@ def _files(sources: Sequence[Cache]) -> Iterator[_Carried]:
                 if path != paths.WEIGHTS:
                     with source.explaining():
                         folder.verify_file(source.store, entry)
-                yield _Carried(source.store, entry, path)
+                yield _SourceFile(source.store, entry, path)
 
 
 def _require_free(store: Store, document: bytes) -> None:
     if file := store.file_in_the_way():
         raise PreflightError(f"{file} is a file. Give a folder as --out.")
-    # Listed first: whatever the same merge in another process has put there, merge.json was before.
+    # List first: the same merge in another process writes merge.json before any other file.
     runs = [f"{paths.RUNS}/{name}" for name in store.names(paths.RUNS)]
     names = {*store.names(), *runs} - HARMLESS - {paths.STAGING}
     if folder.holds_document(store, paths.MERGE):
@@ -146,8 +148,8 @@ def _require_free(store: Store, document: bytes) -> None:
     )
 
 
-def _require_room(store: Store, carried: Sequence[_Carried], copy: bool) -> None:
-    copied = [c for c in carried if copy or not store.can_link(c.source)]
+def _require_room(store: Store, files: Sequence[_SourceFile], copy: bool) -> None:
+    copied = [c for c in files if copy or not store.can_link(c.source)]
     needed = sum(c.entry.bytes for c in copied if not store.exists(c.path))
     if (free := store.free_bytes()) is not None and needed > free:
         raise PreflightError(
@@ -159,19 +161,19 @@ def _require_room(store: Store, carried: Sequence[_Carried], copy: bool) -> None
         raise PreflightError(refusal)
 
 
-def _carry(
-    store: Store, carried: Sequence[_Carried], copy: bool, reporter: Reporter
+def _transfer(
+    store: Store, files: Sequence[_SourceFile], copy: bool, reporter: Reporter
 ) -> dict[str, int]:
     transfers: Counter[str] = Counter()
-    ends = list(itertools.accumulate(file.entry.bytes for file in carried))
-    for file, done in zip(carried, ends, strict=True):
+    ends = list(itertools.accumulate(file.entry.bytes for file in files))
+    for file, done in zip(files, ends, strict=True):
         if not store.exists(file.path):
             transfers[store.take(file.source, file.entry.path, file.path, link=not copy)] += 1
         reporter.progress("merge", done, ends[-1], "bytes")
     return dict(transfers)
 
 
-def _descriptions(store: Store, shards: Iterable[_Carried]) -> Iterator[ShardDescription]:
+def _descriptions(store: Store, shards: Iterable[_SourceFile]) -> Iterator[ShardDescription]:
     for shard in shards:
         with store.open(shard.path) as file:
             description = read_description(file)
@@ -180,11 +182,11 @@ def _descriptions(store: Store, shards: Iterable[_Carried]) -> Iterator[ShardDes
         yield description
 
 
-def _checked(store: Store, files: Iterable[_Carried]) -> Iterator[FileEntry]:
+def _checked(store: Store, files: Iterable[_SourceFile]) -> Iterator[FileEntry]:
     for file in files:
         assert isinstance(file.entry, FileEntry)
-        with store.open(file.path) as carried:
-            carried.require_size(file.entry.bytes)
+        with store.open(file.path) as opened:
+            opened.require_size(file.entry.bytes)
         yield file.entry.model_copy(update={"path": file.path})
 
 

@@ -1,11 +1,9 @@
-"""Capturing some of a plan's files again, into a folder of their own under runs/."""
+"""Recaptures damaged files into a work directory under runs/, and collects the results."""
 
 import contextlib
-import dataclasses
 import datetime
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,39 +11,38 @@ from pydantic import BaseModel, JsonValue
 
 from speccache.capturing.run import Capture
 from speccache.capturing.settings import CaptureSettings
-from speccache.errors import DamagedFileError, IdentityError
+from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.description import Reject
-from speccache.format.documents import Plan, PlanSummary
-from speccache.format.identity import TOKENS, require_same
+from speccache.format.documents import HeadDocument, Plan, PlanSummary, seal
+from speccache.format.identity import TOKENS
 from speccache.format.target import TokenizerInfo
+from speccache.reading import folder
 from speccache.reading.folder import as_damage
 from speccache.reading.shard import ShardReader
 from speccache.repairing.damage_report import DamageReport
-from speccache.repairing.expected_contents import ExpectedShard
-from speccache.reporting import Reporter
+from speccache.repairing.expected_contents import ATTACHMENTS, ExpectedShard
+from speccache.repairing.replacing import FileReplacer, Quarantine, Replacement
+from speccache.repairing.settings import find_settings, was_captured
+from speccache.reporting import Reporter, format_bytes
 from speccache.storage import Store, open_store
-from speccache.writing import finish
-from speccache.writing.job import Job
-from speccache.writing.planning import Preparation
-from speccache.writing.preflight import Preflight
+from speccache.writing.job import Rewrite
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.ranks import Rank
 from speccache.writing.spool import Entry, Spool, publish_prepared
 
+_HEAD_FILES = (paths.WEIGHTS, paths.HEAD)
+
 
 class RecapturePlan(BaseModel):
-    """What the ranks are to capture of one plan."""
+    """What the ranks are to capture of one plan. Rank 0 sends it to the others as JSON."""
 
     plan: PlanSummary
-    tokenizer: TokenizerInfo | None
     settings: dict[str, Any]
-    #: None finishes a capture that never was complete, in its own folder.
-    shards: list[int] | None
-    head: bool = False
-    #: The plan, the config or the tokenizer.
-    documents: bool = False
+    #: None resumes a capture that was never complete, in its own folder.
+    rewrite: Rewrite | None = None
     needs_data: bool = True
+    tokenizer: TokenizerInfo | None = None
 
 
 def open_work_directory(store: Store, plan_id: str) -> Store:
@@ -98,23 +95,112 @@ def prepare_from_shard(
     return True
 
 
-class Recapture(Capture):
-    def __init__(self, settings: CaptureSettings, order: RecapturePlan, reporter: Reporter) -> None:
-        self._order = order
-        stand_in = _NoData(order.tokenizer)
-        make_source = None if order.needs_data else lambda settings, target: stand_in
-        super().__init__(settings, reporter=reporter, make_source=make_source)
-        stand_in.others = {*self._recipe.identity, "seed", "fields", "dtype", "layers", TOKENS}
+@dataclass(frozen=True)
+class RecapturePlanner:
+    """Decides which plan can recapture each file that still lacks a replacement."""
 
-    def _pinned_identity(self, settings: CaptureSettings) -> Mapping[str, JsonValue]:
-        return self._order.plan.identity
+    report: DamageReport
+    replacer: FileReplacer
+    quarantine: Quarantine
 
-    def fill_order(self) -> None:
-        order = self._order
-        if order.shards != []:
-            self._check_producer()
-        make_job = _ResumeJob if order.shards is None else partial(_PartJob, order=order)
-        self._fill(self._writer(_make_job=make_job))
+    def collect(self, *, any_values: bool) -> None:
+        """Accept the files that this run, or an interrupted one, has captured again."""
+        for plan, there, path in list(self._assignments()):
+            work_directory = open_work_directory(self.report.outline.store, plan.id)
+            offer = Replacement(work_directory, there, "captured again")
+            if self._is_intact(path, offer) and (
+                any_values or self.replacer.is_original(path, offer)
+            ):
+                self.replacer.accept(path, offer)
+
+    def unobtainable(self) -> list[str]:
+        obtainable = {path for _, _, path in self._assignments()}
+        return [path for path in self.replacer.wanted if path not in obtainable]
+
+    def prepare(self) -> list[RecapturePlan]:
+        """Prepare each plan's work directory, and return what the ranks are to capture."""
+        self._require_room()
+        by_plan: dict[str, dict[str, str]] = {}
+        for plan, there, path in self._assignments():
+            by_plan.setdefault(plan.id, {})[there] = path
+        return [self._prepare_plan(plan_id, wanted) for plan_id, wanted in by_plan.items()]
+
+    def _assignments(self) -> Iterator[tuple[PlanSummary, str, str]]:
+        """Yield the plan that can give each wanted file, its path there, and its path here."""
+        expected = self.report.outline
+        plans = {plan.id: plan for plan in expected.plans.values() if was_captured(plan)}
+        documents = {expected.plan_path(plan_id): plan for plan_id, plan in plans.items()}
+        slots = [expected.slots[path] for path in self.replacer.wanted if path in expected.slots]
+        busy = [plans[slot.plan] for slot in slots if slot.plan in plans]
+        for path in self.replacer.wanted:
+            if (slot := expected.slots.get(path)) and slot.plan in plans:
+                yield plans[slot.plan], paths.shard(slot.number), path
+            elif path in documents:
+                yield documents[path], paths.PLAN, path
+            elif plans and path in (*_HEAD_FILES, *ATTACHMENTS):
+                yield [*busy, *plans.values()][0], path, path
+
+    def _prepare_plan(self, plan_id: str, wanted: dict[str, str]) -> RecapturePlan:
+        expected = self.report.outline
+        work_directory = open_work_directory(expected.store, plan_id)
+        work_directory.remove_tree(paths.PREPARED)
+        head = any(path in wanted for path in _HEAD_FILES)
+        # `collect` refused any files that are still there: they have other values or are corrupt.
+        for there in {*wanted, *(_HEAD_FILES if head else ()), *ATTACHMENTS} - {paths.PLAN}:
+            self.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{there}")
+        slots = [expected.slots[path] for path in wanted.values() if path in expected.slots]
+        has_prompts = False
+        if plan := self.replacer.plan(plan_id):
+            work_directory.overwrite(paths.PLAN, seal(plan))
+            has_prompts = all(
+                prepare_from_shard(self.report, s, plan, work_directory) for s in slots
+            )
+        else:
+            self.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{paths.PLAN}")
+        known = expected.plans[plan_id]
+        summary = PlanSummary(id=plan_id, identity=known.identity, origin=known.origin)
+        attachments = any(path in wanted for path in ATTACHMENTS)
+        return RecapturePlan(
+            plan=summary,
+            tokenizer=expected.contents.tokenizer,
+            # A few shards may exceed the cache's reject rate. The digest checks their rejects.
+            settings=find_settings(expected, plan or known) | {"max_reject_rate": 1},
+            rewrite=Rewrite(summary, [slot.number for slot in slots], head, attachments),
+            needs_data=not has_prompts or paths.TOKENIZER in wanted,
+        )
+
+    def _is_intact(self, path: str, offer: Replacement) -> bool:
+        if slot := self.report.outline.slots.get(path):
+            return not self.report.shard_fault(offer.store, offer.path, slot)
+        with contextlib.suppress(DamagedFileError):
+            if path in _HEAD_FILES:
+                weights = folder.read_document(offer.store, paths.HEAD, HeadDocument).weights
+                folder.verify_file(offer.store, weights)
+            return offer.store.exists(offer.path)
+        return False
+
+    def _require_room(self) -> None:
+        expected = self.report.outline
+        store = expected.store
+        sizes = expected.manifest.sizes() if expected.manifest else {}
+        needed, free = sum(sizes.get(path, 0) for path in self.replacer.wanted), store.free_bytes()
+        if free is not None and needed > free:
+            raise PreflightError(
+                f"The repair needs {format_bytes(needed)} beside the damaged files, and "
+                f"{store.name} has {format_bytes(free)} free. Make room, or move the damaged "
+                "files elsewhere."
+            )
+
+
+def make_capture(settings: CaptureSettings, task: RecapturePlan, reporter: Reporter) -> Capture:
+    if task.needs_data:
+        return Capture(settings, reporter=reporter, rewrite=task.rewrite)
+    source = _NoData(task.tokenizer)
+    capture = Capture(
+        settings, reporter=reporter, make_source=lambda *_: source, rewrite=task.rewrite
+    )
+    source.others = {*capture.recipe.identity, "seed", "fields", "dtype", "layers", TOKENS}
+    return capture
 
 
 def keep_process_group(settings: CaptureSettings, stack: contextlib.ExitStack) -> None:
@@ -148,40 +234,3 @@ class _NoData(PromptSource):
 
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
         raise DamagedFileError("prepared", "was removed while the repair needed it")
-
-
-class _ResumeJob(Job):
-    def _note_unchecked_shards(self) -> None:
-        """The repair has checked them."""
-
-
-@dataclass
-class _PartJob(Job):
-    order: RecapturePlan
-
-    def missing_shards(self, plan: Plan) -> list[int]:
-        return sorted(set(super().missing_shards(plan)).intersection(self.order.shards or ()))
-
-    def lacks_head(self, plan: Plan) -> bool:
-        return self.order.head and super().lacks_head(plan)
-
-    def complete(self, plan: Plan, tick: Callable[[], None]) -> None:
-        if self.rank.leads:
-            self.await_shards(plan, tick)
-            for path, data in self.planner.attachments.items() if self.order.documents else ():
-                finish.publish_bytes(self.store, path, data)
-
-    def _assess(self, plan: Plan, preparation: Preparation | None) -> Preflight:
-        # The repair has checked for room, and needs none for the rest of the plan.
-        return dataclasses.replace(super()._assess(plan, preparation), refusal=None)
-
-    def _publish_plan(self, preparation: Preparation) -> Plan:
-        wanted = self.order.plan
-        if preparation.plan.id != wanted.id:
-            require_same(self.store.name, wanted.identity, preparation.plan.identity)
-            raise IdentityError(
-                "\n  the plan: it is lost, and made anew it has other sample ids or shards. If "
-                "the capture had --shard-tokens, give --reopen and run that command again."
-            )
-        plan = preparation.plan.model_copy(update={"origin": wanted.origin})
-        return super()._publish_plan(dataclasses.replace(preparation, plan=plan))

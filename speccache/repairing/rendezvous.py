@@ -1,66 +1,66 @@
-"""Rank 0 tells the other ranks of a repair what it has found. They meet only in the folder."""
+"""Broadcasts messages from rank 0 to the other ranks of a repair, through files."""
 
-import contextlib
 import json
 import secrets
 from typing import Any
 
-from speccache.errors import DamagedFileError
 from speccache.format import paths
 from speccache.format.limits import MAX_DOCUMENT_BYTES
 from speccache.storage import Store
 from speccache.writing.ranks import Rank
-from speccache.writing.runs import RunLog
+from speccache.writing.runs import RunLog, read_object
 
 
 class Rendezvous:
-    """A message quotes a random word of each listener's, so none takes an earlier job's for it."""
+    """A message repeats each receiver's nonce, so that an earlier job's message is ignored."""
 
     def __init__(self, store: Store, rank: Rank, log: RunLog) -> None:
         self._store = store
         self._rank = rank
         self._log = log
-        self._heard: str | None = None
+        self._acknowledged: str | None = None
 
-    def tell(self, news: Any) -> None:
-        """On rank 0: return once every other rank has the news, which is plain JSON."""
+    def broadcast(self, payload: Any) -> None:
+        """On rank 0: return once every other rank has received the payload, which is plain JSON."""
         others = range(1, self._rank.world_size)
-        stamp = secrets.token_hex(8)
-        deaf: list[int] = []
-        told: list[Any] = []
+        message_id = secrets.token_hex(8)
+        pending: list[int] = []
+        sent: list[Any] = []
 
-        def all_have_heard() -> bool:
-            nonlocal told
-            notes = {rank: self._read(rank) for rank in others}
-            deaf[:] = [rank for rank, note in notes.items() if note.get("heard") != stamp]
-            words = [notes[rank].get("word") for rank in deaf]
-            if deaf and words != told:
-                self._write(0, {"stamp": stamp, "words": words, "news": news})
-                told = words
-            return not deaf
+        def all_acknowledged() -> bool:
+            nonlocal sent
+            states = {rank: self._read(rank) for rank in others}
+            pending[:] = [
+                rank for rank, state in states.items() if state.get("acknowledged") != message_id
+            ]
+            nonces = [states[rank].get("nonce") for rank in pending]
+            if pending and nonces != sent:
+                self._write(0, {"message_id": message_id, "nonces": nonces, "payload": payload})
+                sent = nonces
+            return not pending
 
-        self._log.wait(all_have_heard, lambda: f"ranks {', '.join(map(str, deaf))} to join")
+        self._log.wait(all_acknowledged, lambda: f"ranks {', '.join(map(str, pending))} to join")
 
-    def listen(self) -> Any:
-        """On any other rank: return rank 0's next news."""
-        word = secrets.token_hex(8)
-        self._write(self._rank.number, {"word": word, "heard": self._heard})
+    def receive(self) -> Any:
+        """On any other rank: return rank 0's next payload."""
+        nonce = secrets.token_hex(8)
+        self._write(self._rank.number, {"nonce": nonce, "acknowledged": self._acknowledged})
         message: dict[str, Any] = {}
 
-        def has_come() -> bool:
+        def has_arrived() -> bool:
             message.update(self._read(0))
-            return word in str(message.get("words")) and message.get("stamp") != self._heard
+            return (
+                nonce in str(message.get("nonces"))
+                and message.get("message_id") != self._acknowledged
+            )
 
-        self._log.wait(has_come, lambda: "rank 0 to check the cache")
-        self._heard = message["stamp"]
-        self._write(self._rank.number, {"heard": self._heard})
-        return message["news"]
+        self._log.wait(has_arrived, lambda: "rank 0 to check the cache")
+        self._acknowledged = message["message_id"]
+        self._write(self._rank.number, {"acknowledged": self._acknowledged})
+        return message["payload"]
 
-    def _write(self, rank: int, note: dict[str, Any]) -> None:
-        self._store.overwrite(f"{paths.REPAIR}/rank{rank}.json", json.dumps(note).encode())
+    def _write(self, rank: int, state: dict[str, Any]) -> None:
+        self._store.overwrite(f"{paths.REPAIR}/rank{rank}.json", json.dumps(state).encode())
 
     def _read(self, rank: int) -> dict[str, Any]:
-        with contextlib.suppress(DamagedFileError, ValueError, TypeError, RecursionError):
-            text = self._store.read(f"{paths.REPAIR}/rank{rank}.json", MAX_DOCUMENT_BYTES)
-            return dict(json.loads(text))
-        return {}
+        return read_object(self._store, f"{paths.REPAIR}/rank{rank}.json", MAX_DOCUMENT_BYTES)

@@ -1,4 +1,4 @@
-"""`speccache repair`: replace what is damaged, and end with the original digest."""
+"""`speccache repair`: replace corrupt or missing files, and end with the original digest."""
 
 import contextlib
 import dataclasses
@@ -15,11 +15,11 @@ from speccache.errors import (
     IdentityError,
     IncompleteCacheError,
     UsageError,
+    explaining_stops,
 )
 from speccache.format import paths
 from speccache.format.documents import Plan, PlanSummary
 from speccache.reading import folder
-from speccache.repairing.borrowing import borrow_manifest
 from speccache.repairing.damage_report import DamageReport
 from speccache.repairing.expected_contents import (
     ATTACHMENTS,
@@ -27,15 +27,15 @@ from speccache.repairing.expected_contents import (
     read_expected_contents,
 )
 from speccache.repairing.recapture import (
-    Recapture,
     RecapturePlan,
+    RecapturePlanner,
     keep_process_group,
+    make_capture,
     open_work_directory,
 )
-from speccache.repairing.recapture_plans import RecapturePlanner
 from speccache.repairing.refusals import HOW_TO_SALVAGE, require_original, unobtainable
 from speccache.repairing.rendezvous import Rendezvous
-from speccache.repairing.replacing import FileReplacer, Quarantine
+from speccache.repairing.replacing import FileReplacer, Quarantine, borrow_manifest
 from speccache.repairing.settings import (
     OVERRIDES,
     find_settings,
@@ -47,7 +47,6 @@ from speccache.reporting import Reporter, name_some
 from speccache.storage import Store, open_store
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog
-from speccache.writing.stopping import explaining_stops
 
 Location = str | os.PathLike[str]
 
@@ -56,17 +55,17 @@ Location = str | os.PathLike[str]
 class Repair:
     """What `repair` found and did."""
 
-    #: By file: its first fault.
+    #: By file: the first problem found in it.
     damage: dict[str, str] = field(default_factory=dict)
     #: By file: how it was replaced.
     mended: dict[str, str] = field(default_factory=dict)
-    #: Where the replaced files are now, within the cache.
+    #: The paths of the replaced files in the quarantine folder, within the cache.
     set_aside: list[str] = field(default_factory=list)
-    #: None while the cache is not sound: after a dry run, or when it was reopened.
+    #: None while the cache is still damaged: after a dry run, or when it was reopened.
     digest: str | None = None
-    #: None where nothing was left that knew it.
+    #: None if no file that records it was left.
     original_digest: str | None = None
-    #: Of a dry run: by plan, the settings that a new capture would have.
+    #: After a dry run: by plan, the settings that a new capture would have.
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -94,10 +93,10 @@ def repair(
     job = _RepairJob(store, given, reporter or Reporter())
     with job.running():
         if dry_run:
-            return job.preview() if job.rank.leads else Repair()
-        if not job.rank.leads:
-            return job.follow()
-        return job.lead(
+            return job.preview() if job.rank.is_rank_zero else Repair()
+        if not job.rank.is_rank_zero:
+            return job.run_on_other_rank()
+        return job.run_on_rank_zero(
             [read_expected_contents(open_store(backup)) for backup in backups],
             accept_new_digest,
             reopen,
@@ -127,19 +126,19 @@ class _RepairJob:
         self._log.stop(None)
 
     def preview(self) -> Repair:
-        survey = DamageReport(read_expected_contents(self._store))
-        damage, digest = survey.find_damage(self._reporter), survey.original_digest()
-        plans = filter(was_captured, survey.outline.plans.values()) if damage else ()
-        settings = {plan.id: find_settings(survey.outline, plan) for plan in plans}
+        report = DamageReport(read_expected_contents(self._store))
+        damage, digest = report.find_damage(self._reporter), report.original_digest()
+        plans = filter(was_captured, report.outline.plans.values()) if damage else ()
+        settings = {plan.id: find_settings(report.outline, plan) for plan in plans}
         return Repair(damage, {}, [], None if damage else digest, digest, settings)
 
-    def follow(self) -> Repair:
+    def run_on_other_rank(self) -> Repair:
         self._log.start()
-        while "order" in (news := self._rendezvous.listen()):
-            self._capture(RecapturePlan.model_validate(news["order"]))
-        return Repair(**news["result"])
+        while "task" in (message := self._rendezvous.receive()):
+            self._capture(RecapturePlan.model_validate(message["task"]))
+        return Repair(**message["result"])
 
-    def lead(
+    def run_on_rank_zero(
         self, backups: list[ExpectedContents], accept_new_digest: bool, reopen: bool
     ) -> Repair:
         store = self._store
@@ -147,89 +146,86 @@ class _RepairJob:
             self._log.start()
         with self._log.busy():
             borrow_manifest(store, backups)
-            survey = DamageReport(self._outline_or_reopen())
-            self._result.damage = survey.find_damage(self._reporter)
+            report = DamageReport(self._expected_or_reopen())
+            self._result.damage = report.find_damage(self._reporter)
             if not self._result.damage:
-                self._result.digest = self._result.original_digest = survey.original_digest()
+                self._result.digest = self._result.original_digest = report.original_digest()
             else:
                 self._log.start()
                 store.remove_abandoned()
-                offered = (b.plans.keys() & survey.outline.plans for b in backups if b.manifest)
-                if _never_complete(survey.outline) and not any(offered):
-                    self._finish_capture(survey.outline)
+                offered = (b.plans.keys() & report.outline.plans for b in backups if b.manifest)
+                if _never_complete(report.outline) and not any(offered):
+                    self._finish_capture(report.outline)
                 else:
-                    self._mend(survey, backups, accept_new_digest, reopen)
+                    self._replace_files(report, backups, accept_new_digest, reopen)
             if self._result.digest and store.exists(paths.REPAIR):
-                self._keep_history(survey.outline)
-        self._rendezvous.tell({"result": dataclasses.asdict(self._result)})
+                self._keep_history(report.outline)
+        self._rendezvous.broadcast({"result": dataclasses.asdict(self._result)})
         if self._result.digest:
             store.remove_tree(paths.REPAIR)
         return self._result
 
-    def _outline_or_reopen(self) -> ExpectedContents:
+    def _expected_or_reopen(self) -> ExpectedContents:
         try:
             return read_expected_contents(self._store)
         except DamagedCacheError as error:
-            # Only the command that made the cache knows it now, and these two would stop it.
+            # Only the original command can rebuild the cache now, and these files would block it.
             if not self._store.exists(paths.MERGE):
                 for path in (paths.PLAN, paths.MANIFEST):
                     self._quarantine.keep(path)
             raise IncompleteCacheError(str(error)) from None
 
-    def _mend(
-        self, survey: DamageReport, backups: list[ExpectedContents], accept: bool, reopen: bool
+    def _replace_files(
+        self, report: DamageReport, backups: list[ExpectedContents], accept: bool, reopen: bool
     ) -> None:
-        result, outline = self._result, survey.outline
+        result, expected = self._result, report.outline
         self._warn_of_links()
-        mender = FileReplacer(survey, result.damage, self._quarantine)
-        result.original_digest, result.mended = mender.original_digest, mender.mended
+        replacer = FileReplacer(report, result.damage, self._quarantine)
+        result.original_digest, result.mended = replacer.original_digest, replacer.replaced
         self._log.note(repairs=sorted(result.damage), original_digest=result.original_digest)
-        mender.remember_digest()
-        mender.rebuild_documents()
+        replacer.remember_digest()
+        replacer.rebuild_documents()
         for any_values, backup in itertools.product(sorted({False, accept}), backups):
-            mender.take_from(backup, any_values=any_values)
-        if backups and mender.wanted:
-            self._reporter.warn(
-                f"--backup gave no sound {name_some(mender.wanted)}"
-                + " with the original values" * (not accept)
-                + "."
-            )
-        if reopen and mender.wanted:
-            self._reopen(outline, mender)
+            replacer.take_from(backup, any_values=any_values)
+        if backups and replacer.wanted:
+            values = "" if accept else " with the original values"
+            self._reporter.warn(f"--backup gave no intact {name_some(replacer.wanted)}{values}.")
+        if reopen and replacer.wanted:
+            self._reopen(expected, replacer)
             return
-        workshops = RecapturePlanner(survey, mender, self._quarantine)
-        workshops.collect(any_values=accept)
-        if lacking := workshops.unobtainable():
-            raise unobtainable(outline, lacking)
-        for order in workshops.place_orders():
-            self._order_all(order)
-            workshops.collect(any_values=True)
-        if mender.wanted:
+        planner = RecapturePlanner(report, replacer, self._quarantine)
+        planner.collect(any_values=accept)
+        if lacking := planner.unobtainable():
+            raise unobtainable(expected, lacking)
+        for task in planner.prepare():
+            self._capture_on_all_ranks(task)
+            planner.collect(any_values=True)
+        if replacer.wanted:
             raise DamagedCacheError(
-                f"Capturing again gave no sound {name_some(mender.wanted)}. Check the "
+                f"Capturing again gave no intact {name_some(replacer.wanted)}. Check the "
                 f"disk, or give a copy with --backup. {HOW_TO_SALVAGE}"
             )
-        with mender.new_manifest() as new:
+        with replacer.new_manifest() as new:
             if new is not None:
                 if not accept:
-                    require_original(outline, mender, new[0])
-                mender.publish(*new)
+                    require_original(expected, replacer, new[0])
+                replacer.publish(*new)
         result.digest = folder.read_manifest(self._store).digest
-        if outline.manifest is None:
-            self._warn_of_attachments(outline)
+        if expected.manifest is None:
+            self._warn_of_attachments(expected)
 
-    def _reopen(self, outline: ExpectedContents, mender: FileReplacer) -> None:
-        if len(outline.plans) > 1:
+    def _reopen(self, expected: ExpectedContents, replacer: FileReplacer) -> None:
+        if len(expected.plans) > 1:
             raise UsageError(
                 "No one command wrote a merged cache's shards. Repair the cache that they came "
                 "from, and give it with --backup."
             )
-        mender.withdraw_manifest()
-        for path in self._result.damage.keys() - mender.mended.keys():
+        replacer.withdraw_manifest()
+        for path in self._result.damage.keys() - replacer.replaced.keys():
             self._quarantine.keep(path)
 
-    def _finish_capture(self, outline: ExpectedContents) -> None:
-        store, plan = self._store, outline.contents
+    def _finish_capture(self, expected: ExpectedContents) -> None:
+        store, plan = self._store, expected.contents
         assert isinstance(plan, Plan)
         for path in self._result.damage:
             self._quarantine.keep(path)
@@ -240,34 +236,33 @@ class _RepairJob:
             )
         self._reporter.note("The capture was never complete, so it is resumed.")
         summary = PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin)
-        settings = find_settings(outline, plan)
-        self._order_all(RecapturePlan(plan=summary, tokenizer=None, settings=settings, shards=None))
+        settings = find_settings(expected, plan)
+        self._capture_on_all_ranks(RecapturePlan(plan=summary, settings=settings))
         self._result.mended = dict.fromkeys(self._result.damage, "captured")
         self._result.digest = folder.read_manifest(store).digest
 
-    def _order_all(self, order: RecapturePlan) -> None:
+    def _capture_on_all_ranks(self, task: RecapturePlan) -> None:
         with self._log.busy(False):
-            self._rendezvous.tell({"order": order.model_dump(mode="json")})
-        self._capture(order)
+            self._rendezvous.broadcast({"task": task.model_dump(mode="json")})
+        self._capture(task)
 
-    def _capture(self, order: RecapturePlan) -> None:
-        out = (
-            self._store if order.shards is None else open_work_directory(self._store, order.plan.id)
-        )
-        names = f"--model {order.settings.get('model')}"
-        if order.needs_data:
-            names += f" and --data {' '.join(map(str, order.settings.get('data', ())))}"
+    def _capture(self, task: RecapturePlan) -> None:
+        out = open_work_directory(self._store, task.plan.id) if task.rewrite else self._store
+        names = f"--model {task.settings.get('model')}"
+        if task.needs_data:
+            names += f" and --data {' '.join(map(str, task.settings.get('data', ())))}"
         try:
-            settings = with_overrides(order.settings, order.plan, self._given, out.address)
+            settings = with_overrides(task.settings, task.plan, self._given, out.address)
             with self._log.busy():
-                recapture = Recapture(settings, order, self._reporter)
+                capture = make_capture(settings, task, self._reporter)
                 keep_process_group(settings, self._cleanup)
-                recapture.fill_order()
+                capture.write(shards_verified=True)
         except IdentityError as error:
-            lines = "".join(line for line in str(error).splitlines(True) if line[:2] == "  ")
+            lines = "\n".join(error.differences) or f"  {error}"
             raise IdentityError(
-                f"This is not what {self._store.name} was captured with:\n{lines.rstrip()}\n"
-                f"Give the capture's own --model, --data or --chat-template. {HOW_TO_SALVAGE}"
+                f"This is not what {self._store.name} was captured with:\n{lines}\n"
+                f"Give the capture's own --model, --data or --chat-template. {HOW_TO_SALVAGE}",
+                differences=error.differences,
             ) from None
         except UsageError as error:
             raise UsageError(
@@ -275,13 +270,13 @@ class _RepairJob:
                 f"has moved. {HOW_TO_SALVAGE}"
             ) from None
 
-    def _warn_of_attachments(self, outline: ExpectedContents) -> None:
-        if found := [path for path in ATTACHMENTS if path in outline.files]:
+    def _warn_of_attachments(self, expected: ExpectedContents) -> None:
+        if found := [path for path in ATTACHMENTS if path in expected.files]:
             self._reporter.warn(
                 f"{' and '.join(found)}: the checksum was lost with the manifest, so this was "
                 "only checked to be readable."
             )
-        if outline.contents.tokenizer and paths.TOKENIZER not in outline.files:
+        if expected.contents.tokenizer and paths.TOKENIZER not in expected.files:
             self._reporter.warn(f"There is no {paths.TOKENIZER}, so the cache now lists none.")
 
     def _warn_of_links(self) -> None:
@@ -291,23 +286,23 @@ class _RepairJob:
                 "stay damaged. Repair those caches too: --backup takes the files from this one."
             )
 
-    def _keep_history(self, outline: ExpectedContents) -> None:
-        """Take from runs/repair/ what it holds the only copy of."""
+    def _keep_history(self, expected: ExpectedContents) -> None:
+        """Move the withdrawn manifest and the run records out of runs/repair/ before it goes."""
         store = self._store
         with contextlib.suppress(DamagedFileError):
             if store.read(paths.WITHDRAWN) != store.read(paths.MANIFEST):
                 self._quarantine.keep(paths.WITHDRAWN)
-        for plan in outline.plans:
+        for plan in expected.plans:
             for name in read_runs(open_work_directory(store, plan)):
                 store.move(f"{paths.REPAIR}/{plan}/{paths.RUNS}/{name}", f"{paths.RUNS}/{name}")
 
 
-def _never_complete(outline: ExpectedContents) -> bool:
-    """Whether the manifest is yet to be written, as far as the files tell that from its loss."""
-    store = outline.store
+def _never_complete(expected: ExpectedContents) -> bool:
+    """Whether the manifest was never written, rather than lost, as far as the files show."""
+    store = expected.store
     traces = [paths.MANIFEST, paths.WITHDRAWN, f"{paths.REPAIR}/digest"]
-    if any(map(store.exists, traces + [f"{paths.REPAIR}/{plan}" for plan in outline.plans])):
+    if any(map(store.exists, traces + [f"{paths.REPAIR}/{plan}" for plan in expected.plans])):
         return False
     if any(map(paths.PREPARED_NAME.fullmatch, store.names(paths.PREPARED))):
         return True
-    return not store.exists(paths.INDEX) and not all(map(store.exists, outline.slots))
+    return not store.exists(paths.INDEX) and not all(map(store.exists, expected.slots))

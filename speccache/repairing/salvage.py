@@ -28,14 +28,13 @@ from speccache.repairing.expected_contents import (
     read_expected_contents,
 )
 from speccache.repairing.settings import was_captured
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, using_terms
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
 from speccache.writing import finish
 from speccache.writing.inheritance import CONVERTED, SALVAGED_FROM, inherit_identity, inherit_origin
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
-from speccache.writing.stopping import reworded
 from speccache.writing.writer import Writer
 
 LOST = "lost to damage"
@@ -74,7 +73,7 @@ def salvage(
         reporter.warn(f"{store.name} has no sound {paths.TOKENIZER}, so the new cache has none.")
     source = _SoundSamples(survey, tokenizer)
     with (
-        reworded("salvage", "--salvage", "a URL"),
+        using_terms("salvage", "--salvage", "a URL"),
         Writer(out, source, recipe, codec=codec, max_reject_rate=1, reporter=reporter) as writer,
     ):
         if writer.needs_head:

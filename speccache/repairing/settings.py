@@ -1,4 +1,4 @@
-"""Finding a capture's settings again: in its plan, and in the records of runs/."""
+"""Recovers a capture's settings from its plan and from the run records in runs/."""
 
 import glob
 import os
@@ -70,9 +70,9 @@ def read_runs(store: Store) -> dict[str, dict[str, Any]]:
     return dict(sorted(runs, key=lambda item: str(item[1].get("started", ""))))
 
 
-def find_settings(outline: ExpectedContents, plan: PlanSummary) -> dict[str, Any]:
+def find_settings(expected: ExpectedContents, plan: PlanSummary) -> dict[str, Any]:
     """Return the settings of the plan's latest run, as plain JSON."""
-    runs = [run for run in read_runs(outline.store).values() if run.get("plan") == plan.id]
+    runs = [run for run in read_runs(expected.store).values() if run.get("plan") == plan.id]
     run: dict[str, Any] = next(
         (run for run in reversed(runs) if isinstance(run.get("settings"), dict)), {}
     )
@@ -89,11 +89,11 @@ def find_settings(outline: ExpectedContents, plan: PlanSummary) -> dict[str, Any
     found["engine_options"] = {k: v for o in options if isinstance(o, dict) for k, v in o.items()}
     found["fields"] = [
         field.name
-        for field in outline.contents.fields
+        for field in expected.contents.fields
         if field.name not in ("input_ids", "loss_mask")
     ]
     found["shard_tokens"] = getattr(plan, "shard_tokens", run.get("shard_tokens"))
-    shards = (slot.entry for slot in outline.slots.values() if slot.plan == plan.id)
+    shards = (slot.entry for slot in expected.slots.values() if slot.plan == plan.id)
     found["codec"] = str(getattr(next(shards, None) or plan, "codec", "raw"))
     return {name: value for name, value in found.items() if value is not None}
 
@@ -101,7 +101,7 @@ def find_settings(outline: ExpectedContents, plan: PlanSummary) -> dict[str, Any
 def with_overrides(
     found: Mapping[str, Any], plan: PlanSummary, given: Mapping[str, Any], out: str
 ) -> CaptureSettings:
-    """A cache may come from a stranger, so it can name no address to call and no code to run."""
+    """Apply the user's flags. A cache is untrusted, so it may choose no server and no code."""
     if "remote_code" in plan.identity and not given.get("trust_remote_code"):
         raise UsageError(
             f"The capture ran code that came with the model {found.get('model')}. Read that, "

@@ -86,7 +86,7 @@ class LocalStore(Store):
             )
         if os.access(self._nearest_folder(), os.W_OK | os.X_OK):
             return None
-        return f"{self._nearest_folder()} is not writable. Give another --out."
+        return f"{self._nearest_folder()} is not writable. Give another folder."
 
     def stage(self, path: str) -> StagedFile:
         return _LinkedFile(self._locate(paths.STAGING), path, self._entry(path))

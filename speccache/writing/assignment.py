@@ -51,7 +51,7 @@ def assign(store: Store, rank: Rank, log: RunLog, missing: Sequence[int]) -> Ass
     """Return the assignment that all running jobs of this size use. `missing` is listed first."""
     if rank.world_size == 1 or not missing:
         return Assignment(rank.world_size)
-    decide = _decide if rank.leads else _await_decision
+    decide = _decide if rank.is_rank_zero else _await_decision
     assignment = decide(store, rank.world_size, log, missing)
     log.note(assignment=checksum(assignment.encode()))
     return assignment

@@ -1,5 +1,6 @@
 """A thread that writes while the caller computes, behind a queue bounded in bytes."""
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +18,13 @@ class BackgroundQueue:
         self._closed = False
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._work, name="speccache-writer", daemon=True)
+        # In the caller's context, so that error messages name the caller's command.
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=[self._work],
+            name="speccache-writer",
+            daemon=True,
+        )
         with starting_threads():
             self._thread.start()
 

@@ -20,6 +20,7 @@ from speccache.format.description import Block, Reject
 from speccache.format.documents import Plan
 from speccache.format.hashing import block_checksum
 from speccache.format.values import find_invalid_value
+from speccache.reporting import terms
 from speccache.storage import Store
 from speccache.threads import ThreadPool, available_cores
 from speccache.writing.prompts import Prompt
@@ -134,7 +135,8 @@ class CodedShardWriter(ShardWriter):
             ):
                 raise CaptureError(
                     f"The codec {self._plan.codec} would give sample {sample.prompt.id!r} "
-                    f"{fault.reason} in {fault.place}. Use --codec lossless, with a new --out."
+                    f"{fault.reason} in {fault.place}. Use --codec lossless, with a new "
+                    f"{terms().out}."
                 )
         new = [(b, b.data) for chunk in chunks for b in chunk.blocks if b.data is not None]
         batch = block_batch([data for _, data in new])

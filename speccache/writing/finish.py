@@ -34,6 +34,7 @@ from speccache.reading import folder
 from speccache.reading.attachments import head_fits
 from speccache.reading.description import ShardDescription, read_description
 from speccache.reading.index import index_rows
+from speccache.reporting import terms
 from speccache.storage import StagedFile, Store
 from speccache.threads import ThreadPool
 from speccache.writing.reject_limit import RejectLimit
@@ -59,7 +60,7 @@ def read_published(
                 f"{store.name}/{path} belongs to another capture. If plan.json was lost, "
                 "give the first run's settings, with its --shard-tokens and, for a template that "
                 "prints the date, its --template-date (the names in runs/ show the day). "
-                "Otherwise move the shard out of the folder, or give a new --out."
+                f"Otherwise move the shard out of the folder, or give a new {terms().out}."
             )
         if fault := description.misfit(plan, number):
             raise DamagedFileError(path, fault)
@@ -191,7 +192,7 @@ def publish_manifest(
         if derived.totals.tokens == 0:
             raise CaptureError(
                 f"Every sample was rejected ({'; '.join(limit.reasons)}). "
-                "Mend the cause, and capture into a new --out."
+                f"Fix the cause, and give a new {terms().out}."
             )
         require_digest_of_withdrawn(store, derived.digest)
         files = [publish_or_match(store, derived.index), publish_or_match(store, derived.rejects)]

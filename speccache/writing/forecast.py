@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from speccache.errors import CaptureError
 from speccache.format.documents import Plan
-from speccache.reporting import Reporter, format_bytes
+from speccache.reporting import Reporter, format_bytes, terms
 
-CAPTURE_LESS = "capture less (--limit, --max-length, fewer --layers or --fields, a smaller --codec)"
 # An estimate that is too low by less than either is not worth a warning.
 _NOTABLE_SHARE, _NOTABLE_BYTES = 0.1, 16 << 20
 
@@ -51,11 +50,11 @@ class Forecast:
         if self._is_measured:
             return (
                 f"{self._correction}, and {limit}. Those shards are safe: raise it and run the "
-                f"same command again, or give a new --out and {CAPTURE_LESS}."
+                f"same command again, or give a new {terms().out} and {terms().shrink}."
             )
         return (
             f"The cache would take {format_bytes(self.total)}, and {limit}. Raise it, or "
-            f"{CAPTURE_LESS}."
+            f"{terms().shrink}."
         )
 
     def new_warning(self) -> str | None:

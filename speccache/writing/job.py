@@ -1,19 +1,25 @@
-"""A rank's way into a cache and out of it: agree on the plan, and see the cache complete."""
+"""One rank's part in a writing job: agree on the plan, get shards, and finish the cache."""
 
 import contextlib
 import itertools
 import platform
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from speccache.errors import DamagedCacheError, DamagedFileError, IdentityError, PreflightError
+from speccache.errors import (
+    DamagedCacheError,
+    DamagedFileError,
+    IdentityError,
+    PreflightError,
+    UsageError,
+)
 from speccache.format import paths
-from speccache.format.documents import HeadDocument, Manifest, Plan, seal
+from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
 from speccache.format.identity import require_same
 from speccache.reading import folder
-from speccache.reporting import Reporter, name_some
+from speccache.reporting import Reporter, name_some, terms
 from speccache.storage import Store
 from speccache.writing import finish
 from speccache.writing.assignment import Assignment, assign
@@ -28,6 +34,23 @@ from speccache.writing.shard_sink import stop_if_hopeless
 from speccache.writing.spool import Entry, publish_prepared, read_prepared
 
 
+@dataclass(frozen=True)
+class Rewrite:
+    """Asks a job to write some files of an existing plan again, and no manifest.
+
+    Files that the folder already has are kept. The folder needs no other file of the cache: a
+    missing plan is made again from the prompts. The caller checks that there is enough room.
+    """
+
+    #: The job refuses prompts, a producer or a folder that belong to another plan.
+    plan: PlanSummary
+    #: Each rank writes its share of these shards in this order.
+    shards: Sequence[int]
+    head: bool = False
+    #: Whether to write the target's config and the tokenizer.
+    attachments: bool = False
+
+
 @dataclass
 class Job:
     store: Store
@@ -37,6 +60,10 @@ class Job:
     reporter: Reporter
     max_reject_rate: float
     max_bytes: int | None
+    #: None writes all that the cache lacks, and then the manifest.
+    rewrite: Rewrite | None = None
+    #: Whether the caller has verified the values of the shards that are already published.
+    shards_verified: bool = False
     #: Only rank 0 has one.
     _forecast: Forecast | None = field(init=False, default=None)
     _assignment: Assignment = field(init=False)
@@ -86,10 +113,12 @@ class Job:
 
     def missing_shards(self, plan: Plan) -> list[int]:
         done = folder.published_shards(self.store)
-        return [number for number in range(len(plan.shards)) if number not in done]
+        wanted = dict.fromkeys(self.rewrite.shards) if self.rewrite else range(len(plan.shards))
+        return [number for number in wanted if number not in done]
 
     def lacks_head(self, plan: Plan) -> bool:
-        return plan.has_head and not self._has_head()
+        is_wanted = self.rewrite is None or self.rewrite.head
+        return is_wanted and plan.has_head and not self._has_head()
 
     def read_entries(self, plan: Plan, number: int) -> list[Entry] | None:
         """Return a shard's inputs, or None if another job has published it meanwhile."""
@@ -98,7 +127,7 @@ class Job:
         def is_published() -> bool:
             return self.store.exists(paths.shard(number))
 
-        if not self.rank.leads:
+        if not self.rank.is_rank_zero:
             self.log.wait(
                 lambda: self.store.exists(prepared) or is_published(),
                 lambda: f"rank 0 to prepare shard {number}",
@@ -117,15 +146,22 @@ class Job:
 
     def complete(self, plan: Plan, tick: Callable[[], None]) -> Manifest | None:
         """Wait for the other ranks, and return the manifest if this job makes one."""
-        if not self.rank.leads:
+        if self.rewrite:
+            if self.rank.is_rank_zero:
+                self._await_shards(plan, tick)
+                if self.rewrite.attachments:
+                    for path, data in self.planner.attachments.items():
+                        finish.publish_bytes(self.store, path, data)
+            return None
+        if not self.rank.is_rank_zero:
             self.log.wait(lambda: self.store.exists(paths.MANIFEST), lambda: self._awaited(plan))
         elif not self.store.exists(paths.MANIFEST):
-            self.await_shards(plan, tick)
+            self._await_shards(plan, tick)
             with self.log.busy():
                 finish.publish_manifest(
                     self.store, plan, self.planner.attachments, self.new_limit()
                 )
-        if self.rank.leads:
+        if self.rank.is_rank_zero:
             # A finished cache may be read-only by now.
             with contextlib.suppress(OSError):
                 self.store.remove_abandoned(older_than=self.log.started_at)
@@ -134,7 +170,7 @@ class Job:
             self._note_unchecked_shards()
         return folder.read_manifest(self.store)
 
-    def await_shards(self, plan: Plan, tick: Callable[[], None]) -> None:
+    def _await_shards(self, plan: Plan, tick: Callable[[], None]) -> None:
         self.log.wait(lambda: not self.missing_shards(plan), lambda: self._awaited(plan), tick)
 
     def _start(self, on_preflight: Callable[[Preflight], None]) -> Plan:
@@ -144,7 +180,7 @@ class Job:
                 raise PreflightError(refusal)
             self.log.start()
             self.store.remove_abandoned()
-        if not self.rank.leads:
+        if not self.rank.is_rank_zero:
             return plan or self._await_plan()
         scratch = self.store.scratch
         with self.log.busy(), self._planned(plan, scratch) as (plan, preparation):
@@ -172,7 +208,7 @@ class Job:
                 raise PreflightError(f"Rank {self.rank.number} on {platform.node()}: {refusal}")
 
     def _note_unchecked_shards(self) -> None:
-        if self._unchecked_shards:
+        if self._unchecked_shards and not self.shards_verified:
             self.reporter.note(
                 f"Shards kept from earlier runs: {self._unchecked_shards:,}. Their values were not "
                 f"checked again; `speccache validate {shlex.quote(self.store.name)}` does that."
@@ -195,14 +231,19 @@ class Job:
         with self.planner.prepare(plan, scratch, self.reporter) as preparation:
             if plan is None and self.store.exists(paths.PLAN):
                 yield self._adopt_published(preparation.plan), None
-            else:
-                yield preparation.plan, preparation
+                return
+            if plan is None and self.rewrite:
+                self._check_rewrite(preparation.plan)
+                # The original names and paths, so that plan.json gets the same bytes again.
+                plan = preparation.plan.model_copy(update={"origin": self.rewrite.plan.origin})
+                preparation = replace(preparation, plan=plan)
+            yield preparation.plan, preparation
 
     def _existing_plan(self) -> Plan | None:
         if folder.holds_document(self.store, paths.MERGE):
             raise PreflightError(
-                f"{self.store.name} is a merged cache, and was left as it is. Give a new --out "
-                "folder, and then join the two with `speccache merge`."
+                f"{self.store.name} is a merged cache, and was left as it is. Give a new "
+                f"{terms().out} folder, and then join the two with `speccache merge`."
             )
         plan = find_plan(self.store)
         if plan is not None:
@@ -212,19 +253,39 @@ class Job:
         return plan
 
     def _check(self, plan: Plan) -> None:
+        self._check_rewrite(plan)
         try:
-            self.planner.check(plan, self.reporter if self.rank.leads else Reporter())
+            self.planner.check(plan, self.reporter if self.rank.is_rank_zero else Reporter())
         except IdentityError as error:
             if folder.published_shards(self.store):
                 raise
             raise IdentityError(
-                f"{error} It has no shard yet, so you can also delete it."
+                f"{error} It has no shard yet, so you can also delete it.",
+                differences=error.differences,
             ) from None
+
+    def _check_rewrite(self, plan: Plan) -> None:
+        if self.rewrite is None:
+            return
+        if plan.id != self.rewrite.plan.id:
+            require_same(self.store.name, self.rewrite.plan.identity, plan.identity)
+            cause = (
+                "  the plan: it is lost, and made anew it has other sample ids or shards. If "
+                "the capture had --shard-tokens, give --reopen and run that command again."
+            )
+            raise IdentityError(
+                f"{self.store.name} has another plan than the shards to write again:\n{cause}",
+                differences=[cause],
+            )
+        if unknown := [n for n in self.rewrite.shards if not 0 <= n < len(plan.shards)]:
+            raise UsageError(
+                f"The plan has {len(plan.shards):,} shards, and no shard {name_some(unknown)}."
+            )
 
     def _check_complete(self) -> None:
         manifest = folder.read_manifest(self.store)
         folder.require_all_files(self.store, manifest)
-        for path, size in manifest.sizes().items() if self.rank.leads else ():
+        for path, size in manifest.sizes().items() if self.rank.is_rank_zero else ():
             with self.store.open(path) as file:
                 file.require_size(size)
 
@@ -256,7 +317,9 @@ class Job:
             if plan.has_head and self._has_head():
                 head = folder.read_document(self.store, paths.HEAD, HeadDocument)
                 folder.verify_file(self.store, head.weights)
-        return assess(self.store, self._forecast, preparation, self.rank.world_size)
+        preflight = assess(self.store, self._forecast, preparation, self.rank.world_size)
+        # A refusal is about room for the whole plan, which a rewrite does not need.
+        return replace(preflight, refusal=None) if self.rewrite else preflight
 
     def _publish_plan(self, preparation: Preparation) -> Plan:
         plan = preparation.plan

@@ -24,7 +24,7 @@ from speccache.format.hashing import PIECE_TOKENS, canonical_json, checksum
 from speccache.format.identity import ROW_PARSER, TOKENS, join_identity, require_same
 from speccache.format.limits import MAX_DOCUMENT_BYTES, MAX_SHARD_ENTRIES
 from speccache.reading.attachments import parse_config
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, terms
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
 from speccache.writing.sizes import SizeModel
@@ -293,7 +293,7 @@ class Planner:
 def _parsed_otherwise(facts: str) -> str:
     return (
         "Another version of speccache began it, and this one reads some of its rows differently. "
-        f"{facts} Give a new --out folder, or finish it with the version that began it."
+        f"{facts} Give a new {terms().out} folder, or finish it with the version that began it."
     )
 
 

@@ -10,9 +10,9 @@ from speccache.format.description import Reject
 from speccache.format.documents import Plan
 from speccache.reading import folder
 from speccache.reading.description import read_description
-from speccache.reporting import format_bytes, name_some
+from speccache.reporting import format_bytes, name_some, terms
 from speccache.storage import Store
-from speccache.writing.forecast import CAPTURE_LESS, Forecast
+from speccache.writing.forecast import Forecast
 from speccache.writing.planning import Preparation
 from speccache.writing.prompts import Prompt
 from speccache.writing.runs import HASH_FOLDER, JOB_FOLDER
@@ -55,10 +55,10 @@ def assess(
     free = store.free_bytes()
     is_estimate = plan.codec.name != "raw"
     lack_of_room = (
-        f"The capture needs {'up to ' * plan.bytes_are_upper_bound}{'about ' * is_estimate}"
-        f"{format_bytes(to_write + scratch)} "
+        f"The {terms().work} needs {'up to ' if plan.bytes_are_upper_bound else ''}"
+        f"{'about ' if is_estimate else ''}{format_bytes(to_write + scratch)} "
         f"more, and {store.name} has {format_bytes(free or 0)} free. "
-        f"Make room, give another --out, or {CAPTURE_LESS}."
+        f"Make room, give another {terms().out}, or {terms().shrink}."
     )
     is_short = free is not None and not complete and to_write + scratch > free
     refusal = None
@@ -111,7 +111,7 @@ def assess(
 def find_plan(store: Store) -> Plan | None:
     """Return the folder's plan, or None if it may be given one. Refuse any other folder."""
     if file := store.file_in_the_way():
-        raise PreflightError(f"{file} is a file. Give a folder as --out.")
+        raise PreflightError(f"{file} is a file. Give a folder as {terms().out}.")
     foreign = _foreign_files(store) if not store.exists(paths.PLAN) else [paths.PLAN]
     # Looked at last: another rank may have published the plan, and more, during the listing.
     if folder.holds_document(store, paths.PLAN):
@@ -122,9 +122,9 @@ def find_plan(store: Store) -> Plan | None:
         raise DamagedFileError(paths.PLAN, "is missing or unreadable")
     if foreign:
         raise PreflightError(
-            f"{store.name} holds something other than a speccache capture "
+            f"{store.name} holds something other than a speccache {terms().work} "
             f"({name_some(foreign, 4)}), and was left as it is. "
-            "Give a new or empty folder as --out."
+            f"Give a new or empty folder as {terms().out}."
         )
     return None
 

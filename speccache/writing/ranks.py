@@ -1,4 +1,4 @@
-"""Which process of a job this is."""
+"""Finds this process's rank and the world size, from torchrun, srun or mpirun."""
 
 import contextlib
 import os
@@ -71,9 +71,12 @@ class Rank:
         )
 
     @property
-    def leads(self) -> bool:
-        """Whether this rank prepares the data, writes the head and finishes the cache."""
+    def is_rank_zero(self) -> bool:
+        """Rank 0 prepares the data, writes the head and finishes the cache."""
         return self.number == 0
+
+    #: An alias, for existing programs.
+    leads = is_rank_zero
 
 
 def _local(name: str) -> int:

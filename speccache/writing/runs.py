@@ -63,13 +63,13 @@ class RunLog:
         token = secrets.token_hex(4)
         self._name = f"speccache-{started:%Y%m%dT%H%M%SZ}-rank{rank.number}-{token}.json"
         self._status_name = f"status-{token}.json"
-        self._has_status = rank.leads and rank.world_size > 1
+        self._has_status = rank.is_rank_zero and rank.world_size > 1
         self.started_at = started.timestamp()
         self._started = time.monotonic()
         # What has not changed since this process started may be a dead job's.
-        self._earlier = self._stamps() if rank.leads else {}
+        self._earlier = self._stamps() if rank.is_rank_zero else {}
         self._earlier_statuses = self._statuses() if rank.world_size > 1 else {}
-        names = self._earlier if rank.leads else store.names(paths.RUNS)
+        names = self._earlier if rank.is_rank_zero else store.names(paths.RUNS)
         self._last_earlier = max(filter(paths.RUN_NAME.fullmatch, names), default=None)
         self._peer_records: dict[str, tuple[int, dict[str, Any]]] = {}
         self._beats = itertools.count()
@@ -176,7 +176,7 @@ class RunLog:
             # A long gap between polls means that this process was suspended, and its peers too.
             now = time.monotonic()
             idle, polled = idle + min(now - polled, self._stall_timeout / 5), now
-            if shards is None or idle > self._stall_timeout or self._rank.leads:
+            if shards is None or idle > self._stall_timeout or self._rank.is_rank_zero:
                 # Shards are also a sign of life when rank 0 is not there to report any.
                 before, shards = shards, len(self._store.names(paths.SHARDS))
                 idle = idle if shards == before else 0.0
@@ -253,7 +253,7 @@ class RunLog:
 
     def _poll(self) -> tuple[int, dict[str, Any] | None]:
         """Return a number that changes when any other rank gets on, and a failure of one."""
-        if not self._rank.leads:
+        if not self._rank.is_rank_zero:
             statuses = self._statuses()
             progress = hash(str([status.get("progress") for status in statuses.values()]))
             failures = [status.get("failure") for status in self._new_statuses(statuses)]
@@ -282,7 +282,7 @@ class RunLog:
 
     def _statuses(self) -> dict[str, dict[str, Any]]:
         names = filter(_STATUS_NAME.fullmatch, self._store.names(JOB_FOLDER))
-        return {name: _read_object(self._store, f"{JOB_FOLDER}/{name}") for name in names}
+        return {name: read_object(self._store, f"{JOB_FOLDER}/{name}") for name in names}
 
     def _remove_statuses(self, names: Iterable[str]) -> None:
         self._store.remove(JOB_FOLDER, re.compile("|".join(map(re.escape, names))))
@@ -311,12 +311,13 @@ class RunLog:
 
 def read_run(store: Store, name: str) -> dict[str, Any]:
     """Return a record of runs/. No checksum covers it, so it may hold anything, or nothing."""
-    return _read_object(store, f"{paths.RUNS}/{name}")
+    return read_object(store, f"{paths.RUNS}/{name}")
 
 
-def _read_object(store: Store, path: str) -> dict[str, Any]:
+def read_object(store: Store, path: str, limit: int = _MAX_RECORD_BYTES) -> dict[str, Any]:
+    """Return a JSON object from runs/, or an empty one if it cannot be read."""
     try:
-        return dict(json.loads(store.read(path, _MAX_RECORD_BYTES)))
+        return dict(json.loads(store.read(path, limit)))
     except (DamagedFileError, OSError, ValueError, TypeError, RecursionError):
         return {}
 

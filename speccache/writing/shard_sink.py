@@ -10,7 +10,7 @@ from speccache.format.description import Reject
 from speccache.format.documents import Plan
 from speccache.format.fields import columns_of
 from speccache.format.values import find_invalid_value
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, terms
 from speccache.storage import Store
 from speccache.writing.coded_shard import CodedShardWriter
 from speccache.writing.prompts import Prompt
@@ -95,9 +95,9 @@ def stop_if_hopeless(limit: RejectLimit, plan: Plan) -> None:
         raise CaptureError(
             f"{limit.describe()} "
             + (
-                "float16 ends at 65,504: capture with --dtype bfloat16 into a new --out. "
+                f"float16 ends at 65,504: capture with --dtype bfloat16 into a new {terms().out}. "
                 if overflow
-                else "Mend the cause (weights, engine or hardware) and capture into a new --out. "
+                else f"Fix the cause (weights, engine or hardware) and give a new {terms().out}. "
             )
             + "Or, to go on without those samples, run again with a higher --max-reject-rate."
         )

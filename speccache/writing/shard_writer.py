@@ -22,6 +22,7 @@ from speccache.format.limits import (
     MAX_SAMPLE_EXPANSION,
 )
 from speccache.reading.description import framing_checksum
+from speccache.reporting import terms
 from speccache.storage import File, Store
 from speccache.writing.prompts import Prompt
 
@@ -81,7 +82,8 @@ class ShardWriter:
         if len(text) > MAX_DESCRIPTION_BYTES:
             raise CaptureError(
                 f"The description of shard {self.number} passes the format's limit of 1 GiB. Give "
-                "the samples smaller attributes, or a new --out and a lower --shard-tokens."
+                f"the samples smaller attributes, or a new {terms().out} and a lower "
+                "--shard-tokens."
             )
         metadata = {
             arrow.DESCRIPTION_KEY: text,

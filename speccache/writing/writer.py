@@ -15,17 +15,18 @@ from speccache.errors import (
     DamagedCacheError,
     DamagedFileError,
     UsageError,
+    explaining_stops,
 )
 from speccache.format.codec import Codec
 from speccache.format.description import Reject
 from speccache.format.documents import Manifest, Plan
 from speccache.format.limits import MAX_TEXT_LENGTH
 from speccache.grouping import within_budget
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, terms
 from speccache.storage import open_store
 from speccache.writing import finish
 from speccache.writing.background import BackgroundQueue
-from speccache.writing.job import Job
+from speccache.writing.job import Job, Rewrite
 from speccache.writing.planning import Planner
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Completion, Prompt, PromptSource
@@ -33,7 +34,6 @@ from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
 from speccache.writing.shard_sink import ShardSink
-from speccache.writing.stopping import explaining_stops
 from speccache.writing.write_order import WriteOrder
 
 if TYPE_CHECKING:
@@ -81,9 +81,11 @@ class Writer:
         stall_timeout: float = 1800,
         reporter: Reporter | None = None,
         on_preflight: Callable[[Preflight], None] = lambda preflight: None,
-        # For the commands alone: what runs/ keeps for a repair, and how that writes a part.
+        # The rest is not public. `Job` explains the first two.
+        rewrite: Rewrite | None = None,
+        shards_verified: bool = False,
+        # The capture's settings, which runs/ records for a later repair.
         _settings: Mapping[str, JsonValue] | None = None,
-        _make_job: Callable[..., Job] = Job,
     ) -> None:
         if (
             (shard_tokens is not None and not 1 <= shard_tokens < 2**53)
@@ -96,7 +98,7 @@ class Writer:
             )
         self._store = open_store(path)
         rank = Rank.find()
-        self._job = _make_job(
+        self._job = Job(
             store=self._store,
             planner=Planner(
                 self._store.name, prompts, recipe, seed, shard_tokens, Codec.parse(codec)
@@ -106,6 +108,8 @@ class Writer:
             reporter=reporter or Reporter(),
             max_reject_rate=max_reject_rate,
             max_bytes=max_bytes,
+            rewrite=rewrite,
+            shards_verified=shards_verified,
         )
         self._on_preflight = on_preflight
         self._plan: Plan | None = None
@@ -152,7 +156,7 @@ class Writer:
     @property
     def needs_head(self) -> bool:
         """Whether this rank must call `write_head`."""
-        return self._job.rank.leads and self._job.lacks_head(self.plan)
+        return self._job.rank.is_rank_zero and self._job.lacks_head(self.plan)
 
     @property
     def has_work(self) -> bool:
@@ -282,7 +286,7 @@ class Writer:
         self._report_progress()
 
     def _report_progress(self) -> None:
-        if self._job.rank.leads and self._captures:
+        if self._job.rank.is_rank_zero and self._captures:
             total = self.plan.totals.tokens
             done = min(total, self._tokens_done + self._job.log.peer_tokens)
             unit = "planned tokens" if self.plan.generates else "tokens"
@@ -292,7 +296,7 @@ class Writer:
     def _explaining(self) -> Iterator[None]:
         """Give the faults of files and disks the remedy that fits a capture."""
         try:
-            with explaining_stops(f"The capture into {self._store.name}"):
+            with explaining_stops(f"The {terms().work} into {self._store.name}"):
                 yield
         except DamagedFileError as error:
             raise DamagedCacheError(
