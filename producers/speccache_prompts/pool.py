@@ -1,7 +1,9 @@
-"""Preparing batches in other processes, in order.
+"""An ordered process pool with backpressure, whose workers are fresh interpreters on pipes.
 
-The workers are fresh interpreters on pipes. A fork is unsafe once torch has started threads, and
-multiprocessing's spawn runs the user's script again, which then needs a `__main__` guard.
+No library's pool fits. A fork is unsafe once torch has started threads. With spawn or forkserver,
+`concurrent.futures` runs the user's script again, which then needs a `__main__` guard. loky 3.7
+cannot start in a daemonic process, such as a `multiprocessing.Pool` worker, and leaks a thread when
+a run is abandoned.
 """
 
 import contextlib
@@ -64,7 +66,7 @@ class _Worker:
             [sys.executable, "-P", "-c", _START.format(parent=os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # Out of the terminal's reach: on Ctrl-C it is the parent that stops its workers.
+            # Ctrl-C then signals only the parent, which stops its workers.
             start_new_session=True,
             env={
                 **os.environ,
@@ -102,8 +104,8 @@ class _Worker:
 
 
 def serve(parent: int) -> None:
-    """A worker's life."""
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    """The worker's main loop."""
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     # Whatever a library prints must not land among the results.
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -119,8 +121,8 @@ def serve(parent: int) -> None:
             results.flush()
 
 
-def _follow(parent: int) -> None:
-    """The pipe alone would not tell: a worker may be busy, or a fork may hold the other end."""
+def _exit_with_parent(parent: int) -> None:
+    """Poll, since a busy worker does not read its pipe, and a fork may hold that open."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

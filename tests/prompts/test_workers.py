@@ -1,5 +1,6 @@
 """Tokenising in several processes."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -91,6 +92,15 @@ def test_busy_workers_die_with_a_killed_parent_that_has_no_main_guard(tmp_path):
     for child in children:
         child.kill()
     assert not children
+
+
+def absolute_values(numbers):
+    return list(map_in_workers(abs, numbers, 1))
+
+
+def test_workers_start_in_a_daemonic_process():
+    with multiprocessing.get_context("spawn").Pool(1) as daemons:
+        assert daemons.apply(absolute_values, ([-1, -2],)) == [1, 2]
 
 
 def is_zombie(process):

@@ -170,8 +170,7 @@ class _Slice:
         return itertools.islice(self._all(), start, stop)
 
     def _all(self) -> Iterator[RawRow]:
-        for part in self.parts:
-            yield from part.raw_rows()
+        return (row for part in self.parts for row in part.raw_rows())
 
 
 def _row_number(bound: str, total: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import LENGTH, Fragment, Message, Part
+from speccache_prompts.rows.conversation import LENGTH, Fragment, Message, Part, text_of
 from speccache_prompts.rows.dialects import sharegpt
 from speccache_prompts.rows.think_tags import CLOSE_THINK, split_reasoning
 
@@ -36,8 +36,9 @@ def _context(fragment: Fragment) -> Iterator[Message]:
     for kind, group in itertools.groupby(fragment.parts, lambda part: part.kind):
         parts = list(group)
         if kind == "text":
-            text = "".join(part.text for part in parts)
-            yield Message(fragment.role, text, name=fragment.name, call_id=fragment.call_id)
+            yield Message(
+                fragment.role, text_of(parts), name=fragment.name, call_id=fragment.call_id
+            )
         elif fragment.role not in ("user", "tool"):
             raise BadRow("a system prompt holds a tool result")
         for result in (part.result for part in parts if part.result):
@@ -48,10 +49,10 @@ def _context(fragment: Fragment) -> Iterator[Message]:
 
 
 def _answer(fragments: list[Fragment]) -> Message:
-    pieces = [(fragment, part) for fragment in fragments for part in fragment.parts]
-    _check_order([(fragment, part) for fragment, part in pieces if _has_substance(part)])
-    _check_joins([(fragment, part) for fragment, part in pieces if part.text])
-    calls = tuple(part.call for _, part in pieces if part.call)
+    parts = [part for fragment in fragments for part in fragment.parts]
+    _check_order(parts)
+    _check_joins(fragments)
+    calls = tuple(part.call for part in parts if part.call)
     if not calls and any(fragment.is_preamble for fragment in fragments):
         raise BadRow("a message in the commentary 'channel' has no 'recipient' and no call follows")
     names = {fragment.name for fragment in fragments} - {None}
@@ -59,8 +60,8 @@ def _answer(fragments: list[Fragment]) -> Message:
         raise BadRow("adjacent assistant messages have different names")
     answer = Message(
         "assistant",
-        content="".join(part.text for _, part in pieces if part.kind == "text"),
-        reasoning="".join(part.text for _, part in pieces if part.kind == "reasoning"),
+        content=text_of(parts, "text"),
+        reasoning=text_of(parts, "reasoning"),
         calls=calls,
         name=next(iter(names), None),
         finish_reason=fragments[-1].finish_reason,
@@ -70,12 +71,8 @@ def _answer(fragments: list[Fragment]) -> Message:
     return replace(answer, with_tags=None) if len(fragments) > 1 else answer
 
 
-def _has_substance(part: Part) -> bool:
-    return bool(part.text.strip() or part.call or part.result)
-
-
-def _check_order(pieces: list[tuple[Fragment, Part]]) -> None:
-    kinds = [part.kind for _, part in pieces]
+def _check_order(parts: list[Part]) -> None:
+    kinds = [part.kind for part in parts if part.text.strip() or part.call or part.result]
     if "result" in kinds:
         raise BadRow("an assistant's message holds a tool result")
     for first, second in itertools.pairwise(kinds):
@@ -87,8 +84,9 @@ def _check_order(pieces: list[tuple[Fragment, Part]]) -> None:
             )
 
 
-def _check_joins(pieces: list[tuple[Fragment, Part]]) -> None:
+def _check_joins(fragments: list[Fragment]) -> None:
     """Two messages are joined only where it is plain that nothing stood between their texts."""
+    pieces = [(fragment, part) for fragment in fragments for part in fragment.parts if part.text]
     for (earlier, first), (later, second) in itertools.pairwise(pieces):
         if earlier is later or first.kind != second.kind or earlier.is_prefill:
             continue
@@ -118,7 +116,7 @@ def _with_masks(answer: Message, fragments: list[Fragment]) -> Message:
         return answer
     offsets = {"reasoning": 0, "text": len(answer.reasoning)}
     masked: list[tuple[int, int]] = []
-    prefill, flags, call_flags = None, set(), set()
+    prefill, has_supervised_text, call_flags = None, False, set()
     for fragment in fragments:
         for part in fragment.parts:
             supervised = False not in (fragment.supervised, part.supervised)
@@ -133,13 +131,14 @@ def _with_masks(answer: Message, fragments: list[Fragment]) -> Message:
                 joins = bool(masked) and masked[-1][1] == start
                 masked.append((masked.pop()[0] if joins else start, end))
             elif supervised and part.text.strip():
-                flags.add(True)
+                has_supervised_text = True
     if fragments[-1].is_prefill:
         if answer.calls:
             raise BadRow("the prompt ends in a tool call that has no result")
         # Nothing continues it yet, so it ends as an answer that was cut does.
         return replace(answer, prefill=prefill or 0, finish_reason=LENGTH)
-    if True not in flags | call_flags and (masked or call_flags or prefill is None):
+    supervises = has_supervised_text or True in call_flags
+    if not supervises and (masked or call_flags or prefill is None):
         return replace(answer, supervised=False)
     if False in call_flags:
         raise BadRow("a tool call is not to be trained on, but the rest of its turn is")

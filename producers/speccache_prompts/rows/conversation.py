@@ -1,5 +1,6 @@
 """The typed conversation that every dialect is parsed into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -77,6 +78,11 @@ class Part:
     result: Message | None = None
     #: None where the data does not say.
     supervised: bool | None = None
+
+
+def text_of(parts: Iterable[Part], kind: str | None = None) -> str:
+    """Join the texts of the parts, or of those of one kind."""
+    return "".join(part.text for part in parts if kind in (None, part.kind))
 
 
 @dataclass

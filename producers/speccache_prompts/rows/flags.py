@@ -98,7 +98,8 @@ def finish_reason(keys: Keys, known: str = "") -> str:
         return known
     cut = {known == LENGTH} if known else set()
     for key in keys.filled(*_REASON_KEYS):
-        value = _reason(keys.take(key))
+        if isinstance(value := keys.take(key), dict):  # SGLang's own API gives an object.
+            value = value.get("type", value)
         word = value.strip().lower() if isinstance(value, str) else ""
         if word in _CUT or word in _STOPPED:
             cut.add(word in _CUT)
@@ -111,11 +112,6 @@ def finish_reason(keys: Keys, known: str = "") -> str:
     if len(cut) > 1:
         raise BadRow(f"{keys.filled(*ENDING_KEYS)[-1]!r} contradicts another finish reason")
     return LENGTH if True in cut else known
-
-
-def _reason(value: Any) -> Any:
-    """SGLang's own API gives an object."""
-    return value.get("type", value) if isinstance(value, dict) else value
 
 
 def refuse_unsupported_column(name: str, value: Any) -> None:

@@ -27,8 +27,7 @@ def parse_message(given: Any, parent: Keys) -> Fragment:
     keys = parent.child(given)
     refuse_media(keys.values)
     role, name = _role(keys)
-    is_item = not name
-    fragment = openai.parse_item(keys) if is_item else _chat_message(role, name, keys)
+    fragment = _chat_message(role, name, keys) if name else openai.parse_item(keys)
     fragment.supervised = loss_flag(keys)
     if fragment.role == "assistant":
         require_success(keys, "a message")

@@ -7,7 +7,7 @@ from typing import Any
 from speccache_prompts.errors import USE_GENERATE, BadRow
 from speccache_prompts.rows import flags
 from speccache_prompts.rows.assemble import assemble, mark_if_cut
-from speccache_prompts.rows.conversation import Conversation, Fragment, Message
+from speccache_prompts.rows.conversation import Conversation, Fragment, Message, text_of
 from speccache_prompts.rows.dialects import harmony, openai
 from speccache_prompts.rows.dialects.pairs import (
     ANSWER_COLUMNS,
@@ -111,11 +111,11 @@ def _listed_messages(columns: Keys, *, needs_answer: bool) -> list[Any] | None:
         if isinstance(copy, list) and _texts(copy) != _texts(messages):
             raise BadRow(f"{name!r} and {other!r} differ; keep one of them")
     unanswered = role_of(messages[-1]) != "assistant" or _is_prefill(messages[-1])
-    if needs_answer and unanswered and columns.filled(*ANSWER_COLUMNS):
+    if not (unanswered and (answers := columns.filled(*ANSWER_COLUMNS))):
+        return messages
+    if needs_answer:
         return messages + answer_messages(columns)
-    if unanswered and (answers := columns.filled(*ANSWER_COLUMNS)):
-        return [*messages, {"role": "assistant", "content": columns.values[answers[0]]}]
-    return messages
+    return [*messages, {"role": "assistant", "content": columns.values[answers[0]]}]
 
 
 def _texts(given: list[Any]) -> list[tuple[str, str]]:
@@ -212,7 +212,7 @@ def _add_reasoning_column(messages: list[Message], columns: Keys, *, listed: boo
             not isinstance(value, str) or openai.is_switch(value) or _ONE_WORD.fullmatch(value)
         ):
             continue
-        reasoning = "".join(part.text for part in parse_reasoning(value, Keys({})))
+        reasoning = text_of(parse_reasoning(value, Keys({})))
         if listed and loose:  # It may as well be a grader's.
             if answer.reasoning.strip() or reasoning.strip() in answer.content:
                 continue

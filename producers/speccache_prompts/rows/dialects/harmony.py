@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Fragment, Part, ToolCall
+from speccache_prompts.rows.conversation import Fragment, Part, ToolCall, text_of
 from speccache_prompts.rows.keys import Keys
 
 _CHANNELS = ("analysis", "commentary", "final")
@@ -50,6 +50,6 @@ def _as_call(parts: list[Part], recipient: str, keys: Keys) -> list[Part]:
         raise BadRow("a message with a 'recipient' holds more than the call's arguments")
     if (keys.take_text("content_type") or "json").removeprefix("<|constrain|>").strip() != "json":
         raise BadRow("a tool call's 'content_type' is not JSON")
-    arguments = "".join(part.text for part in parts) or "{}"
+    arguments = text_of(parts) or "{}"
     call_id = keys.take_id("tool_call_id", "call_id")
     return [Part("call", call=ToolCall(recipient.removeprefix(FUNCTIONS), arguments, call_id))]

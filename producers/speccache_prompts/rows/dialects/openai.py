@@ -4,9 +4,8 @@ import re
 from typing import Any
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Fragment, Part
+from speccache_prompts.rows.conversation import Fragment, Part, text_of
 from speccache_prompts.rows.dialects.typed_parts import parse_reasoning, parse_result
-from speccache_prompts.rows.flags import require_success
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.tools import parse_call, parse_calls
 from speccache_prompts.rows.values import as_list, same
@@ -41,9 +40,7 @@ def is_switch(value: Any) -> bool:
 
 def parse_item(keys: Keys) -> Fragment:
     kind = keys.take("type")
-    keys.ignore("id")
     if kind == "function_call":
-        require_success(keys, "a message")
         return Fragment("assistant", [parse_call(keys)])
     if kind == "reasoning":
         if not keys.filled("content"):
@@ -58,7 +55,7 @@ def parse_item(keys: Keys) -> Fragment:
 
 def with_fields(parts: list[Part], keys: Keys) -> list[Part]:
     """Add the reasoning and the tool calls that a message holds beside its content."""
-    known = _text([part for part in parts if part.kind == "reasoning"])
+    known = text_of(parts, "reasoning")
     # Servers often send several copies of the one reasoning.
     for key in keys.filled(*_REASONING_KEYS):
         value = keys.values[key]
@@ -69,8 +66,8 @@ def with_fields(parts: list[Part], keys: Keys) -> list[Part]:
         keys.ignore(key)
         reasoning = parse_reasoning(value, keys)
         if not known.strip():
-            parts, known = reasoning + parts, _text(reasoning)
-        elif not same(known, _text(reasoning)):
+            parts, known = reasoning + parts, text_of(reasoning)
+        elif not same(known, text_of(reasoning)):
             raise BadRow(f"an answer has two different reasonings, one in {key!r}; keep one")
     for key in keys.filled("tool_calls", "function_call"):
         calls = parse_calls(keys.take(key), keys)
@@ -79,10 +76,6 @@ def with_fields(parts: list[Part], keys: Keys) -> list[Part]:
         elif calls and _calls(calls) != _calls(earlier):
             raise BadRow(f"an answer has two different lists of tool calls, one in {key!r}")
     return parts
-
-
-def _text(parts: list[Part]) -> str:
-    return "".join(part.text for part in parts)
 
 
 def _calls(parts: list[Part]) -> list[tuple[str, Any]]:
@@ -94,7 +87,7 @@ def _detailed_reasoning(details: Any) -> list[Any]:
     if not all(isinstance(part, dict) for part in as_list(details)):
         raise BadRow("'reasoning_details' is not a list of objects")
     return [
-        {"text": part.get("text", "")}
+        {"text": part["text"]}
         for part in as_list(details)
         if part.get("type") == "reasoning.text" and part.get("text") is not None
     ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Message, Part
+from speccache_prompts.rows.conversation import Message, Part, text_of
 from speccache_prompts.rows.flags import LOSS_KEYS, loss_flag
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.media import refuse_media, refuse_media_value
@@ -20,9 +20,7 @@ _HARMLESS_KEYS = ("annotations", "cache_control", "citations", "logprobs", "sign
 
 
 def parse_content(content: Any, parent: Keys, readers: Mapping[str, PartReader]) -> list[Part]:
-    if isinstance(content, str):
-        return [Part("text", content)]
-    if not isinstance(content, list | dict):
+    if not isinstance(content, str | list | dict):
         raise BadRow("a message's content is not text", f"it is {kind_of(content)}")
     items = as_list(content)
     if len(items) == 1 and isinstance(items[0], str):
@@ -42,7 +40,7 @@ def parse_result(content: Any, parent: Keys) -> Message:
         parts = parse_content(content, parent, _TEXT_READERS)
         if any(part.supervised for part in parts):
             raise BadRow("a tool result is marked to be trained on; only answers are supervised")
-        return Message("tool", "".join(part.text for part in parts))
+        return Message("tool", text_of(parts))
     for item in items:
         refuse_media_value("content", item)
         if isinstance(item, dict) and isinstance(item.get("type"), str):
