@@ -19,4 +19,8 @@ def first_line(error: BaseException) -> str:
 
 
 USE_GENERATE = "To have the target write the answers, add --generate"
+IGNORE_COLUMN = (
+    "If that key means something else, name it in --ignore-columns (a message's key as "
+    "COLUMN.KEY, like messages.weight)"
+)
 RAISE_MAX_LENGTH = "Raise --max-length"

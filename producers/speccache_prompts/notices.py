@@ -30,6 +30,10 @@ class Notice(Enum):
         "the chat template loses a tool call; an answer with nothing else in it is not "
         f"supervised. {_OTHER_TEMPLATE}"
     )
+    UNPARSED_CALL = (
+        "a tool result follows an answer in which no tool call was recognised. A call in its text "
+        "stays as written, not in the target's syntax. Move it into 'tool_calls'."
+    )
     LOST_TOOL_RESULT = f"the chat template loses a tool result. {_OTHER_TEMPLATE}"
     PROMPT_DIFFERS = (
         "the chat template's finished conversation drops or changes part of the prompt (a system "

@@ -1,5 +1,6 @@
 """One row in, its samples or its reject out. This is all that a worker process does."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from speccache_prompts.rows.conversation import Conversation
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.parse import parse_row
 from speccache_prompts.rows.tokens import Tokens
+from speccache_prompts.rows.values import without
 
 NO_SUPERVISED_TOKEN = "no token is supervised"
 # A cache takes 1024 characters, and an id may gain the number of an answer.
@@ -69,7 +71,7 @@ class Preparer:
             return Reject(id=name, reason=reason, detail=detail, file=file, line=raw.line)
 
         try:
-            columns = Keys(raw.row())
+            columns = Keys(functools.reduce(without, self._settings.ignore_columns, raw.row()))
             outcome.id = _column_label(columns, "id", "conversation_id", "uuid") or outcome.id
             row = parse_row(columns, needs_answer=not self._settings.generate)
             samples = self._samples(row.content, outcome)

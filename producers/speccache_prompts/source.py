@@ -61,6 +61,8 @@ class ConversationSource(PromptSource):
             "tokenizer": tokenizer.sha256() if tokenizer else None,
             "stop_ids": list(tokenizer.stop_ids) if tokenizer else [],
         }
+        if settings.ignore_columns:
+            identity["ignore_columns"] = list(settings.ignore_columns)
         if settings.generate:
             identity |= {"generate": True, "max_new_tokens": settings.max_new_tokens}
         if any(template.uses_date for template in self._templates.values()):

@@ -68,6 +68,10 @@ def _field_names(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(full for name in names for full in FIELD_ALIASES.get(name, [name])))
 
 
+def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted({name.strip().lower() for name in names}))
+
+
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"needs a number, not {str(value).lower()}")
@@ -146,6 +150,9 @@ class CaptureSettings(Settings):
     limit: Integer | None = Field(default=None, gt=0, lt=2**63)
     seed: Integer | None = Field(default=None, ge=0, lt=2**53)
     max_length: Integer | None = Field(default=None, gt=0, le=MAX_SAMPLE_TOKENS)
+    ignore_columns: Annotated[
+        tuple[str, ...], BeforeValidator(_comma_list), AfterValidator(_column_names)
+    ] = ()
     chat_template: PathText | None = None
     template_options: dict[str, JsonValue] = Field(default_factory=dict)
     template_date: datetime.date | None = None

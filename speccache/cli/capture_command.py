@@ -74,6 +74,9 @@ def capture(
     max_length: Annotated[
         int | None, flag("N", "Cut samples to N tokens. Default: the model's context.")
     ] = None,
+    ignore_columns: Annotated[
+        str | None, flag("LIST", "Columns to leave unread, like status,messages.weight.")
+    ] = None,
     chat_template: Annotated[
         str | None, flag("FILE", "A Jinja template, in place of the tokenizer's.")
     ] = None,

@@ -25,7 +25,7 @@ _MODEL = "model"
 # These choose or name the samples, or are compared with the fields and codecs.
 _MAY_DIFFER = {
     *("data", "split", "limit", "seed", "min_supervised_tokens", TOKENS),
-    *("sampling_seed", "template_date", CONVERTED),
+    *("ignore_columns", "sampling_seed", "template_date", CONVERTED),
     *("fields", "layers", "topk_kind", "topk_rows", EARLIER_CODECS),
 }
 # The top-k fields state these too. Beyond those, they decide only generated text.

@@ -37,6 +37,7 @@ _IN_IDENTITY = (
     "limit",
     "seed",
     "max_length",
+    "ignore_columns",
     "template_options",
     "template_date",
     "mask_reasoning",

@@ -118,6 +118,7 @@ def other_template(tmp_path):
         (lambda tmp_path: save_model(tmp_path / "model", rms_norm_eps=1e-3) and [], "config"),
         (["--split", "train[2:]"], "split"),
         (["--seed", 1], "seed"),
+        (["--ignore-columns", "status"], "ignore_columns"),
         (["--mask-reasoning"], "mask_reasoning"),
         (["--template-option", "enable_thinking=False"], "template_options.enable_thinking"),
         (["--max-length", 99], "max_length"),

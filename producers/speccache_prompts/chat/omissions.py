@@ -1,5 +1,6 @@
 """What a template left out of the text, or prints a second time."""
 
+import itertools
 import json
 from collections import Counter
 from typing import Any
@@ -46,6 +47,14 @@ def lost_from_answer(completion: str, answer: Message) -> set[Notice]:
         if any(rest.count(name) < count for name, count in names.items()):
             lost.add(Notice.LOST_TOOL_CALL)
     return lost
+
+
+def has_unparsed_call(messages: list[Message]) -> bool:
+    """Whether a tool replies to an answer's text, which then holds a call in another syntax."""
+    return any(
+        answer.role == "assistant" and not answer.calls and following.role == "tool"
+        for answer, following in itertools.pairwise(messages)
+    )
 
 
 def lists_tools(history: list[Message], tools: list[dict[str, Any]]) -> bool:

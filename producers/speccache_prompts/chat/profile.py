@@ -165,6 +165,12 @@ class TemplateProfile:
             return True  # It tried to.
 
     @cached_property
+    def prints_parallel_calls(self) -> bool:
+        """gpt-oss prints only the first call, whose text may hold the names of the others."""
+        calls = tuple(ToolCall(name, {}, _CALL_ID) for name in (_VALUE, _LATER))
+        return _LATER in self._try([QUESTION, self.format(Message("assistant", "", calls=calls))])
+
+    @cached_property
     def tags_last_only(self) -> bool:
         """Whether the generation tags pass over every answer but the last."""
         if not self.tags_work:

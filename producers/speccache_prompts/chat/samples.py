@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from speccache_prompts.chat.omissions import (
+    has_unparsed_call,
     lists_tools,
     loses_parameters,
     lost_from_answer,
@@ -63,6 +64,8 @@ class SampleBuilder:
             ):
                 lost.add(Notice.LOST_REASONING)
             notices.update(lost, turn.notices)
+            if len(answer.calls) > 1 and not self.profile.prints_parallel_calls:
+                notices.add(Notice.LOST_TOOL_CALL)
             if Notice.LOST_TOOL_CALL in lost and not _keeps_anything(turn, answer):
                 continue
             if answer.cut_in_reasoning and not turn.completion:
@@ -121,10 +124,14 @@ class SampleBuilder:
         return lost
 
     def _usable(self, conversation: Conversation, notices: set[Notice]) -> list[Message]:
-        messages = [
-            m.with_tags if m.with_tags and self.profile.keeps_tags(m) else m
-            for m in conversation.messages
-        ]
+        messages: list[Message] = []
+        for message in conversation.messages:
+            if not (message.with_tags and self.profile.keeps_tags(message)):
+                messages.append(message)
+            elif not messages or messages[-1] is not message.with_tags:
+                messages.append(message.with_tags)
+        if has_unparsed_call(conversation.messages):
+            notices.add(Notice.UNPARSED_CALL)
         if any(message.calls for message in messages) and self.profile.matches_results_by_id:
             messages = _with_call_ids(messages)
         if CLOSE_THINK in self.profile.template.source:

@@ -18,7 +18,15 @@ def assemble(fragments: list[Fragment]) -> list[Message]:
         if is_answer:
             messages.append(_answer(list(group)))
         else:
-            messages += [message for fragment in group for message in _context(fragment)]
+            context = [message for fragment in group for message in _context(fragment)]
+            if messages and messages[-1].calls:
+                # Qwen's own logs give the results as a user's message in Hermes tags.
+                context = [
+                    result
+                    for m in context
+                    for result in (sharegpt.split_results(m) if m.role == "user" else [m])
+                ]
+            messages += context
     return messages
 
 

@@ -31,7 +31,8 @@ class Message:
     call_id: str | None = None
     #: A tool result that is a JSON value other than text. `content` is then its JSON.
     value: Any = None
-    #: The same message with its Hermes tags left in the text, where it had any.
+    #: The same message with its Hermes tags left in the text, where it had any. The results that
+    #: one message held all share it.
     with_tags: "Message | None" = None
     #: False for an answer with a weight of 0, or the like.
     supervised: bool = True

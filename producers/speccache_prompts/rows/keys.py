@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from speccache_prompts.errors import BadRow
+from speccache_prompts.errors import IGNORE_COLUMN, BadRow
 from speccache_prompts.rows.values import is_blank, kind_of, same
 
 
@@ -72,7 +72,9 @@ class Keys:
         if is_blank(value):
             return None
         if value not in (0, 1):
-            raise BadRow(f"{self.first(*names)!r} is neither true nor false", repr(value))
+            raise BadRow(
+                f"{self.first(*names)!r} is neither true nor false", repr(value), IGNORE_COLUMN
+            )
         return bool(value)
 
     def ignore(self, *names: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from speccache_prompts.errors import BadRow
 from speccache_prompts.rows.conversation import Fragment, Part
 from speccache_prompts.rows.dialects import anthropic, harmony, openai, sharegpt, typed_parts
-from speccache_prompts.rows.flags import ENDING_KEYS, finish_reason, loss_flag, require_success
+from speccache_prompts.rows.flags import ENDING_KEYS, loss_flag, outcome
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.media import refuse_media
 from speccache_prompts.rows.values import is_blank, kind_of, same
@@ -30,8 +30,7 @@ def parse_message(given: Any, parent: Keys) -> Fragment:
     fragment = _chat_message(role, name, keys) if name else openai.parse_item(keys)
     fragment.supervised = loss_flag(keys)
     if fragment.role == "assistant":
-        require_success(keys, "a message")
-        fragment.finish_reason = finish_reason(keys)
+        fragment.finish_reason = outcome(keys, "a message")
         fragment.is_prefill = bool(keys.take_flag(*PREFILL_KEYS))
     elif any(part.kind in ("reasoning", "call") for part in fragment.parts):
         raise BadRow("a message that is not the assistant's has tool calls or reasoning", role)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from speccache_prompts.errors import USE_GENERATE, BadRow
+from speccache_prompts.errors import IGNORE_COLUMN, USE_GENERATE, BadRow
 from speccache_prompts.rows import flags
 from speccache_prompts.rows.assemble import assemble, mark_if_cut
 from speccache_prompts.rows.conversation import Conversation, Fragment, Message, text_of
@@ -42,10 +42,13 @@ def parse_row(columns: Keys, *, needs_answer: bool = True) -> Row:
     refuse_media(columns.values)
     ending = ""
     if needs_answer:
-        ending = _check_outcome(columns)
+        ending = flags.outcome(columns, "the row")
+        flags.require_trainable(columns)
     else:
         columns.ignore(*flags.STATUS_KEYS, *flags.ENDING_KEYS, *flags.LOSS_KEYS)
     content = _content(columns, ending, needs_answer=needs_answer)
+    if needs_answer and not isinstance(content, str):  # Plain text has no answer to label.
+        flags.require_desirable(columns)
     for name in columns.unread():
         refuse_media_value(name, columns.values[name])
         flags.refuse_unsupported_column(name, columns.values[name])
@@ -60,19 +63,6 @@ def is_message(value: Any) -> bool:
     if role_of(value) is None:
         return False
     return not Keys(value).filled(*_MESSAGE_COLUMNS, *QUESTION_COLUMNS, "turns", "input_ids")
-
-
-def _check_outcome(columns: Keys) -> str:
-    """Reject a row whose answer is not to be used, and return its finish reason."""
-    flags.require_success(columns, "the row")
-    flags.require_trainable(columns)
-    ending = flags.finish_reason(columns)
-    if isinstance(metadata := columns.values.get("metadata"), dict):
-        # Regeneration scripts also put these two here.
-        nested = Keys({name: metadata.get(name) for name in ("finish_reason", "error")})
-        flags.require_success(nested, "the row's metadata")
-        ending = flags.finish_reason(nested, ending)
-    return ending
 
 
 def _content(columns: Keys, ending: str, *, needs_answer: bool) -> Tokens | Conversation | str:
@@ -124,7 +114,7 @@ def _texts(given: list[Any]) -> list[tuple[str, str]]:
 
 
 def _is_prefill(message: dict[str, Any]) -> bool:
-    return any(message.get(key) is True for key in PREFILL_KEYS)
+    return any(Keys(message).values.get(key) == 1 for key in PREFILL_KEYS)
 
 
 def _answered(given: list[Any], columns: Keys, ending: str, *, listed: bool) -> Conversation:
@@ -139,6 +129,7 @@ def _answered(given: list[Any], columns: Keys, ending: str, *, listed: bool) -> 
                 "a message that is not the assistant's has a 'weight', 'train' or 'loss' that "
                 "asks for training, but only answers are supervised; set it to 0 or remove it",
                 fragment.role,
+                IGNORE_COLUMN,
             )
     last = answers[-1]
     last.finish_reason = flags.finish_reason(Keys({"finish_reason": ending}), last.finish_reason)
@@ -177,7 +168,7 @@ def _conversation(fragments: list[Fragment], columns: Keys) -> Conversation:
     messages = assemble([fragment for fragment in fragments if fragment.role != harmony.EFFORT])
     stated = assemble([fragment for fragment in fragments if fragment.role == harmony.EFFORT])
     efforts = [message.content.strip().lower() for message in stated]
-    prompt = columns.take_agreed(*_SYSTEM_COLUMNS)
+    prompt = columns.take_agreed(*_SYSTEM_COLUMNS, *openai.system_columns(columns))
     if prompt not in (None, "", [], [""], {}) and prompt == prompt:  # NaN is a gap in a table.
         (system,) = assemble([parse_message({"role": "system", "content": prompt}, columns)])
         if not messages or messages[0].role != "system":

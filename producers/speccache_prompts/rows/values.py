@@ -1,5 +1,6 @@
 """Checking and describing the JSON values in a row."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -31,6 +32,28 @@ def same(first: Any, second: Any) -> bool:
 def decoded(value: Any, what: str) -> Any:
     """Tables often keep free-form JSON as text."""
     return parse_json(value, what=what) if isinstance(value, str) else value
+
+
+def decoded_object(value: Any) -> Any:
+    """Like `decoded`, for a value that may as well be prose."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with contextlib.suppress(BadRow):
+            return parse_json(value, what="a value")
+    return value
+
+
+def without(value: Any, path: str) -> Any:
+    """Leave out a key. In `a.b`, `b` is a key of the object `a`, or of each object in it."""
+    if isinstance(value, list):
+        return [without(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    outer, _, inner = path.partition(".")
+    return {
+        key: without(decoded_object(item), inner) if key.strip().lower() == outer else item
+        for key, item in value.items()
+        if key.strip().lower() != path
+    }
 
 
 def as_list(value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from speccache_prompts.errors import BadRow
+from speccache_prompts.errors import IGNORE_COLUMN, BadRow
 from speccache_prompts.rows.conversation import Fragment, Part, text_of
 from speccache_prompts.rows.dialects.typed_parts import parse_reasoning, parse_result
 from speccache_prompts.rows.keys import Keys
@@ -38,6 +38,19 @@ def is_switch(value: Any) -> bool:
     return value in (0, 1) or bool(isinstance(value, str) and _SWITCH.fullmatch(value))
 
 
+def system_columns(columns: Keys) -> tuple[str, ...]:
+    """In a Responses request, `instructions` is the system prompt for the `input`."""
+    if not (columns.filled("instructions") and columns.filled("input")):
+        return ()
+    if not any(isinstance(columns.values.get(name), list) for name in ("input", "output")):
+        raise BadRow(
+            "'instructions' beside 'input' may be a system prompt or the question; rename it to "
+            "'system' or 'instruction'",
+            remedy=IGNORE_COLUMN,
+        )
+    return ("instructions",)
+
+
 def parse_item(keys: Keys) -> Fragment:
     kind = keys.take("type")
     if kind == "function_call":
@@ -70,12 +83,20 @@ def with_fields(parts: list[Part], keys: Keys) -> list[Part]:
         elif not same(known, text_of(reasoning)):
             raise BadRow(f"an answer has two different reasonings, one in {key!r}; keep one")
     for key in keys.filled("tool_calls", "function_call"):
-        calls = parse_calls(keys.take(key), keys)
+        if _holds_only_nulls(given := keys.take(key)):  # As a table fills a message with no call.
+            continue
+        calls = parse_calls(given, keys)
         if not (earlier := [part for part in parts if part.call]):
             parts = parts + calls
         elif calls and _calls(calls) != _calls(earlier):
             raise BadRow(f"an answer has two different lists of tool calls, one in {key!r}")
     return parts
+
+
+def _holds_only_nulls(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_holds_only_nulls, value.values() if isinstance(value, dict) else value))
+    return value is None
 
 
 def _calls(parts: list[Part]) -> list[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from speccache_prompts.errors import USE_GENERATE, BadRow
+from speccache_prompts.errors import IGNORE_COLUMN, USE_GENERATE, BadRow
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.messages import PREFILL_KEYS, role_of
 from speccache_prompts.rows.values import as_list, is_blank, kind_of, same
@@ -19,7 +19,10 @@ _ALPACA_HEADER = "### instruction"
 def paired_messages(columns: Keys, *, needs_answer: bool) -> list[Any] | None:
     """Return the messages, not yet parsed, or None if the row is of another shape."""
     asked, answered = columns.first(*QUESTION_COLUMNS), columns.first(*ANSWER_COLUMNS)
-    if columns.filled("text"):
+    # In a Responses request, `text` is an object that sets the answer's format.
+    if columns.filled("text") and not (
+        asked == "input" and isinstance(columns.values["text"], dict)
+    ):
         if not columns.filled(*QUESTION_COLUMNS, *ANSWER_COLUMNS):
             return None
         _check_text_is_a_copy(columns, needs_answer=needs_answer)
@@ -146,7 +149,10 @@ def _check_material_is_quoted(columns: Keys, question: Any) -> None:
         items = list(value.values()) if isinstance(value, dict) else as_list(value)
         texts = [text for item in items for text in as_list(item) if isinstance(text, str)]
         if not all(_holds(question, text) for text in texts):
-            raise BadRow(f"the question does not include {name!r}; add it, or remove that column")
+            raise BadRow(
+                f"the question does not include {name!r}; add it, or remove that column",
+                remedy=IGNORE_COLUMN,
+            )
 
 
 def _is_message_list(value: Any) -> bool:

@@ -57,14 +57,8 @@ def split_calls(answer: Message) -> Message:
 def split_results(result: Message) -> list[Message]:
     """Take results out of their Hermes tags, which a template that wants them writes itself."""
     blocks = _blocks(result.content, OPEN_RESULT, CLOSE_RESULT)
-    return [
-        replace(
-            result,
-            content=block.removeprefix("\n").removesuffix("\n"),
-            with_tags=replace(result, content=OPEN_RESULT + block + CLOSE_RESULT),
-        )
-        for block in blocks
-    ] or [result]
+    texts = [block.removeprefix("\n").removesuffix("\n") for block in blocks]
+    return [replace(result, role="tool", content=t, with_tags=result) for t in texts] or [result]
 
 
 def _blocks(text: str, opener: str, closer: str) -> list[str]:
