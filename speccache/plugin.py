@@ -17,7 +17,7 @@ from speccache.grouping import within_budget
 from speccache.lazy import lazy_names
 from speccache.text import open_text, read_text
 from speccache.threads import available_cores
-from speccache.writing.prompts import Completion, PromptSource, SourceReport
+from speccache.writing.prompts import Completion, PromptSource, SourceReport, Turn, TurnError
 from speccache.writing.ranks import Rank
 from speccache.writing.reject_limit import RejectLimit
 
@@ -66,6 +66,8 @@ __all__ = [
     "TensorWriter",
     "Terminal",
     "TokenizerInfo",
+    "Turn",
+    "TurnError",
     "UnusableCacheError",
     "available_cores",
     "file_sha256",

@@ -72,6 +72,11 @@ class Encoder:
     def holds_special_token(self, text: str) -> bool:
         return self._special.search(text) is not None
 
+    def without_special_tokens(self, text: str, ids: Ids) -> str:
+        """Remove those that are among the text's ids. Others are ordinary text that spells one."""
+        drawn = {self.added.get(number) for number in ids}
+        return self._special.sub(lambda found: "" if found[0] in drawn else found[0], text)
+
     def clip(self, text: str, max_length: int | None) -> str:
         """Shorten a huge text to one whose first `max_length` tokens are the same."""
         if max_length is not None:

@@ -62,7 +62,7 @@ class Notice(Enum):
     )
     LATER_TURNS = (
         "there are several user turns and no answers. Only the first turn is answered, and the "
-        "later turns are left out."
+        "later turns are left out. To answer them all, add --generate-turns all."
     )
     PREFILLED = "the prompt ends in the start of an answer, which the target continues."
     UNANSWERED = "messages follow the last answer. They are left out."

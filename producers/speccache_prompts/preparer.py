@@ -2,14 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from speccache import CaptureSettings, Prompt, UsageError
-from speccache.plugin import Reject
+from speccache.plugin import Reject, Turn, TurnError
+from speccache_prompts.chat.answers import AnswerParser
 from speccache_prompts.chat.builders import Builders
 from speccache_prompts.chat.template import Template
 from speccache_prompts.encoder import Encoder
@@ -19,6 +20,7 @@ from speccache_prompts.notices import Notice
 from speccache_prompts.rows.conversation import Conversation
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.parse import parse_row
+from speccache_prompts.rows.script import Script
 from speccache_prompts.rows.tokens import Tokens
 from speccache_prompts.rows.values import without
 
@@ -63,6 +65,18 @@ class Preparer:
     def __call__(self, batch: Batch) -> list[Outcome]:
         return [self._prepare(number, raw) for number, raw in batch]
 
+    def next_prompt(self, planned: Prompt, answers: Sequence[Sequence[int]]) -> Prompt:
+        assert planned.turn and self._builders and self._encoder
+        script = Script.loads(planned.turn.state)
+        try:
+            builder, _ = self._builders.of(script.conversation)
+            parser = AnswerParser(builder.profile, self._encoder, script.conversation.tools)
+            conversation = script.answered([parser.parse(answer) for answer in answers])
+            (tokens,) = self._samples(conversation, Outcome(planned.id)).values()
+            return self._to_answer(planned.id, planned.source, tokens, set())
+        except BadRow as error:
+            raise TurnError(label(": ".join(filter(None, [error.reason, error.detail])))) from None
+
     def _prepare(self, number: int, raw: RawRow) -> Outcome:
         outcome = Outcome(f"row-{number}")
 
@@ -74,6 +88,11 @@ class Preparer:
             columns = Keys(functools.reduce(without, self._settings.ignore_columns, raw.row()))
             outcome.id = _column_label(columns, "id", "conversation_id", "uuid") or outcome.id
             row = parse_row(columns, needs_answer=not self._settings.generate)
+            if self._settings.generate_turns == "all" and isinstance(row.content, Conversation):
+                source = _column_label(columns, "source")
+                outcome.prompts = self._turns(Script.of(row.content), number, source, outcome)
+                outcome.unread.update(("column", name) for name in columns.unread())
+                return outcome
             samples = self._samples(row.content, outcome)
         except BadRow as error:
             return Outcome(outcome.id, rejects=[reject(outcome.id, error)], remedy=error.remedy)
@@ -102,6 +121,23 @@ class Preparer:
             return Outcome(outcome.id, rejects=[reject(outcome.id, first)], remedy=first.remedy)
         outcome.rejects = [reject(name, error) for name, error in errors.items()]
         return outcome
+
+    def _turns(self, script: Script, number: int, source: str, outcome: Outcome) -> list[Prompt]:
+        """Plan a prompt for each answer. Rendering the stand-ins finds a row's errors early."""
+        limit, prompts = self._settings.max_length, list[Prompt]()
+        for turn, part in enumerate(script.turns(), 1):
+            (tokens,) = self._samples(part.with_stand_ins(), outcome).values()
+            if prompts and limit is not None and len(tokens.ids) >= limit:
+                outcome.notices.add(Notice.ANSWERS_CUT_OFF)
+                break
+            name = f"{outcome.id}#{turn}" if script.slots else outcome.id
+            prompt = self._to_answer(name, source, tokens, outcome.notices)
+            earlier = sum(before.max_new_tokens for before in prompts)
+            if limit is not None:
+                earlier = min(earlier, limit - prompt.planned_length)
+            state = part.dumps() if prompts else ""
+            prompts.append(replace(prompt, turn=Turn(number, turn, earlier, state)))
+        return prompts
 
     def _samples(self, row: Tokens | Conversation | str, outcome: Outcome) -> dict[int, Tokens]:
         if isinstance(row, Tokens):

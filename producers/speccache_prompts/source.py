@@ -4,7 +4,7 @@ import datetime
 import hashlib
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pydantic import JsonValue
@@ -38,6 +38,7 @@ class ConversationSource(PromptSource):
         self._tokenizer = load_tokenizer(settings)
         self._templates = load_templates(settings, self._tokenizer)
         self._date = settings.template_date or datetime.date.today()
+        self._preparer: Preparer | None = None
         self._identified_data: str | None = None
         self._statistics = RowStatistics(settings, [], self._count_rows)
         self.tokenizer = self._tokenizer.info if self._tokenizer else None
@@ -65,6 +66,8 @@ class ConversationSource(PromptSource):
             identity["ignore_columns"] = list(settings.ignore_columns)
         if settings.generate:
             identity |= {"generate": True, "max_new_tokens": settings.max_new_tokens}
+        if settings.generate_turns == "all":
+            identity["generate_turns"] = "all"
         if any(template.uses_date for template in self._templates.values()):
             earlier = pinned.get("template_date")
             if settings.template_date is None and isinstance(earlier, str):
@@ -88,6 +91,10 @@ class ConversationSource(PromptSource):
                 "nothing writes to it."
             )
         reporter.progress("tokenise", statistics.rows, statistics.rows, "rows")
+
+    def next_prompt(self, planned: Prompt, answers: Sequence[Sequence[int]]) -> Prompt:
+        self._preparer = self._preparer or self._make_preparer()
+        return self._preparer.next_prompt(planned, answers)
 
     def report(self) -> SourceReport:
         return self._statistics.report()
@@ -142,13 +149,16 @@ class ConversationSource(PromptSource):
         if batch:
             yield batch
 
-    def _outcomes(self, batches: Iterator[Batch]) -> Iterator[list[Outcome]]:
-        prepare = Preparer(
+    def _make_preparer(self) -> Preparer:
+        return Preparer(
             self._settings,
             vocab_size=self._target.vocab_size,
             encoder=self._tokenizer.encoder() if self._tokenizer else None,
             templates={n: replace(t, date=self._date) for n, t in self._templates.items()},
         )
+
+    def _outcomes(self, batches: Iterator[Batch]) -> Iterator[list[Outcome]]:
+        prepare = self._make_preparer()
         num_workers = self._settings.workers or self._default_workers()
         # The first batches are done here, so small data, or a wrong column, starts no process.
         yield from map(prepare, itertools.islice(batches, BATCHES_WORTH_A_POOL))

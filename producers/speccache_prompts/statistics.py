@@ -80,7 +80,13 @@ class RowStatistics:
 
     def report(self) -> SourceReport:
         counts, warnings = dict(self._counts), [*self._warnings, *self._unread.warnings()]
-        if extra := counts["extra_tokens"]:
+        if self._settings.generate and counts["rows_split"]:
+            warnings.append(
+                f"{counts['rows_split']:,} row(s) have several turns. Each answer is a sample of "
+                f"its own, with the conversation before it: {counts['extra_samples']:,} extra "
+                "samples."
+            )
+        elif extra := counts["extra_tokens"]:
             warnings.append(
                 f"In {counts['rows_split']:,} row(s) an earlier turn has other tokens as history "
                 "than when it was generated (as when a template rewrites it), so answers get "

@@ -25,7 +25,7 @@ class Producer(ABC):
 
     #: Whether the ranks compute together, so that all load the model if any has work.
     collective: bool = False
-    #: Whether to call `stream`, once, in place of `forward` for each batch.
+    #: Whether to call `stream` in place of `forward` for each batch.
     looks_ahead: bool = False
 
     def resume(self, pinned: Mapping[str, JsonValue]) -> None:  # noqa: B027
@@ -53,7 +53,10 @@ class Producer(ABC):
     def stream(
         self, prompts: Iterable[Prompt]
     ) -> Iterable[Mapping[str, Any] | Completion | Reject]:
-        """As `forward`, for all of this rank's prompts. It may take many before it gives one."""
+        """As `forward`, for all of this rank's prompts. It may take many before it gives one.
+
+        It is called once, or again whenever a later turn has to wait for an earlier answer.
+        """
         raise NotImplementedError(f"{type(self).__name__} looks ahead, but defines no stream().")
 
     def head(self) -> "Head":

@@ -157,17 +157,26 @@ def _write(writer: Writer, prompt: Prompt, values: Any) -> None:
 
 def _write_stream(producer: Producer, writer: Writer) -> None:
     due: deque[Prompt] = deque()
+    batches = writer.batches(ahead=True)
+    needs_stream = True
 
     def prompts() -> Iterator[Prompt]:
-        for batch in writer.batches(ahead=True):
+        nonlocal needs_stream
+        for batch in batches:
+            if not batch:  # Only its end makes a stream give all the answers that are awaited.
+                needs_stream = True
+                return
             for prompt in batch:
                 due.append(prompt)
                 yield prompt
 
-    for values in producer.stream(prompts()):
-        if not due:
-            raise CaptureError(f"{type(producer).__name__}.stream gave more results than prompts.")
-        _write(writer, due.popleft(), values)
+    while needs_stream:
+        needs_stream = False
+        for values in producer.stream(prompts()):
+            if not due:
+                name = type(producer).__name__
+                raise CaptureError(f"{name}.stream gave more results than prompts.")
+            _write(writer, due.popleft(), values)
 
 
 def _write_batch(producer: Producer, writer: Writer, batch: Sequence[Prompt]) -> None:

@@ -175,6 +175,7 @@ class CaptureSettings(Settings):
     temperature: Number | None = Field(default=None, ge=0)
     top_p: Number | None = Field(default=None, gt=0, le=1)
     generate: bool = False
+    generate_turns: Literal["last", "all"] | None = None
     max_new_tokens: Integer | None = Field(default=None, gt=0, lt=MAX_SAMPLE_TOKENS)
     sampling_seed: Integer | None = Field(default=None, ge=0, lt=2**53)
 
@@ -210,6 +211,7 @@ class CaptureSettings(Settings):
             "topk_rows": ("supervised", stores_topk, "--fields topk"),
             "temperature": (1.0, has_policy, policy),
             "top_p": (1.0, has_policy, policy),
+            "generate_turns": ("last", self.generate, "--generate"),
             "max_new_tokens": (1024, self.generate, "--generate"),
             "sampling_seed": (0, self.generate, "--generate"),
         }
@@ -223,6 +225,10 @@ class CaptureSettings(Settings):
             raise UsageError(
                 "--generate supervises every token that the target writes, however few. "
                 "Leave out --mask-reasoning and --min-supervised-tokens."
+            )
+        if self.generate_turns == "all" and self.last_turn_only:
+            raise UsageError(
+                "--generate-turns all supervises every answer. Leave out --last-turn-only."
             )
         copy = self.model_copy(update={name: v for name, v in filled.items() if v is not None})
         # A default does not count as given.

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 #: Values by column, a row for each token: floats as float32, integers as int64.
 Rows = dict[str, Array]
 TOKEN_FIELDS = ("input_ids", "loss_mask")
+# Of another tool's float8_e4m3fn states. Three bits of mantissa give a row about 2.6%.
+_FP8_ERROR = 0.03
 
 
 class Samples:
@@ -138,7 +140,7 @@ class Samples:
         for plan in self.manifest.plans:
             names = plan.identity.get(EARLIER_CODECS)
             with contextlib.suppress(UsageError):
-                aims = [Codec.parse(str(n)).error for n in names] if isinstance(names, list) else []
+                aims = [_usual_error(str(n)) for n in names] if isinstance(names, list) else []
                 earlier = max(earlier, sum(aims))
         return {name: error + earlier for name, error in errors.items()}
 
@@ -187,6 +189,10 @@ def _allocate_blas_buffers() -> None:
     require_spare_memory()
     square = np.zeros((256, 256), np.float32)
     np.matmul(square, square)
+
+
+def _usual_error(codec: str) -> float:
+    return _FP8_ERROR if codec == "fp8" else Codec.parse(codec).error
 
 
 def spread(count: int, most: int) -> list[int]:

@@ -1,8 +1,9 @@
-"""`speccache inspect`: what a cache holds, from its manifest or plan alone."""
+"""`speccache inspect`: what a cache holds, from its manifest or plan."""
 
 import os
 from typing import Any
 
+from speccache.checks.cut_answers import describe_cut_answers
 from speccache.errors import DamagedFileError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
@@ -18,7 +19,7 @@ from speccache.storage import Store, open_store
 def inspect(
     path: str | os.PathLike[str], *, reporter: Reporter | None = None, **declared: Any
 ) -> dict[str, Any]:
-    """Describe a cache, complete or not, as plain JSON values. No shard is read.
+    """Describe a cache, complete or not, as plain JSON values. No tensor is read.
 
     The counts of an incomplete cache are the planned ones; `progress` says how far it is.
     `declared` is what another tool's cache does not say, in the keywords of `Dataset`.
@@ -31,7 +32,8 @@ def inspect(
     said.require_none(store.name)
     try:
         if store.exists(paths.MANIFEST):
-            return describe_manifest(store, folder.read_manifest(store))
+            manifest = folder.read_manifest(store)
+            return describe_manifest(store, manifest) | describe_answers(store, manifest)
         return _describe_plan(store, folder.read_plan(store) if store.exists(paths.PLAN) else None)
     except DamagedFileError as error:
         raise folder.damage_error(store, error) from None
@@ -60,6 +62,12 @@ def describe_manifest(store: Store, manifest: Manifest) -> dict[str, Any]:
     }
 
 
+def describe_answers(store: Store, manifest: Manifest) -> dict[str, Any]:
+    generating = {plan.id for plan in manifest.plans if plan.identity.get("generate")}
+    shards = {shard.path: shard.samples for shard in manifest.shards if shard.plan in generating}
+    return describe_cut_answers(store, shards)
+
+
 def describe_contents(document: Manifest | Plan) -> dict[str, Any]:
     contents = document.model_dump(
         mode="json", include={"format_version", "fields", "target", "tokenizer"}
@@ -80,8 +88,10 @@ def _describe_plan(store: Store, plan: Plan | None) -> dict[str, Any]:
     published = folder.published_shards(store)
     done = [number for number in range(len(plan.shards)) if number in published]
     written = [*map(paths.shard, done), paths.PLAN, paths.HEAD, paths.WEIGHTS]
+    generated = {paths.shard(n): plan.shards[n].samples for n in done if plan.generates}
     return {
         **summary,
+        **describe_cut_answers(store, generated),
         **plan.totals.model_dump(),
         "bytes": sum(store.size(path) for path in written if store.exists(path)),
         "planned_bytes": plan.planned_bytes,

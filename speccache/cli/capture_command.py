@@ -7,7 +7,7 @@ import typer
 from speccache.capturing.config_file import over_config
 from speccache.capturing.run import Capture
 from speccache.capturing.settings import CaptureSettings
-from speccache.checks.summary import describe_manifest
+from speccache.checks.summary import describe_answers, describe_manifest
 from speccache.cli import preflight, views
 from speccache.cli.flags import flag, given_flags, switch
 from speccache.cli.terminal import JsonFlag, Terminal
@@ -60,6 +60,9 @@ def capture(
     ] = None,
     top_p: Annotated[float | None, flag("P", "Of the policy. Default: 1.")] = None,
     generate: Annotated[bool | None, switch("Let the target write each row's last answer.")] = None,
+    generate_turns: Annotated[
+        str | None, flag("WHICH", "last (the default), or all: every answer of a row, in order.")
+    ] = None,
     max_new_tokens: Annotated[int | None, flag("N", "Of an answer. Default: 1024.")] = None,
     sampling_seed: Annotated[int | None, flag("N", "Of the answers. Default: 0.")] = None,
     split: Annotated[
@@ -158,7 +161,12 @@ def capture(
                 preflight.announce(checked, terminal)
 
             manifest = job.run(announce)
-            report = describe_manifest(open_store(settings.out), manifest)
+            store = open_store(settings.out)
+            report = describe_manifest(store, manifest)
+            if not terminal.quiet:
+                report |= describe_answers(store, manifest)
+            for warning in report.pop("warnings", ()):
+                terminal.warn(warning)
             report |= {"dry_run": False, "settings": effective}
             report["unchecked_resumed_shards"] = unchecked_shards
             terminal.result(

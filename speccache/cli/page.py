@@ -43,6 +43,9 @@ def render(report: Report, survey: Report) -> str:
         "rejected": f"{report['rejected']:,}",
         "on disk": format_bytes(report["bytes"]),
     }
+    if cut := report.get("cut_answers"):
+        name = f"of {cut['answers']:,} sampled answers" if cut["sampled"] else "of answers"
+        totals[f"{name} cut"] = f"{cut['share']:.1%}"
     notes = [*report.get("warnings", ()), *report.get("problems", ())]
     body = tag(
         "body",

@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
+from speccache.checks.cut_answers import cut_answers_text
 from speccache.cli.terminal import printable
 from speccache.format.fields import TOPK_FIELDS
 from speccache.reading.folder import HOW_TO_FINISH
@@ -61,6 +62,7 @@ def cache_rows(report: Mapping[str, Any]) -> dict[str, str]:
     rows = counts(report)
     if report["rejected"]:
         rows["rejected"] += ", listed in rejects.jsonl"
+    rows |= cut_rows(report)
     head = f", of which {format_bytes(report['head_bytes'])} embedding, norm and head" * bool(
         report["head_bytes"]
     )
@@ -70,6 +72,11 @@ def cache_rows(report: Mapping[str, Any]) -> dict[str, str]:
     if lossy := report.get("lossy_codecs"):
         rows["lossy"] = f"hidden states have been through {', '.join(lossy)}"
     return rows | ({"digest": report["digest"]} if report["digest"] else {})
+
+
+def cut_rows(report: Mapping[str, Any]) -> dict[str, str]:
+    cut = report.get("cut_answers")
+    return {"cut answers": cut_answers_text(cut)} if cut else {}
 
 
 def error_rows(report: Mapping[str, Any]) -> dict[str, str]:
@@ -99,7 +106,7 @@ def summary(report: Mapping[str, Any]) -> Iterator[str | Text]:
             "missing shards": name_some(progress["missing_shards"]) or "none",
             "to finish": HOW_TO_FINISH,
         }
-        yield from table(f"{report['path']}: incomplete", rows)
+        yield from table(f"{report['path']}: incomplete", rows | cut_rows(report))
         yield from table("Planned", counts(report))
     yield from table("Fields", field_rows(report))
     yield from table("Relative error of a row, from the codec", error_rows(report))

@@ -62,6 +62,9 @@ def prepare_from_shard(
     # A sample that its forward rejected shaped its neighbours' batches, and left no tokens.
     if (len(records), len(entries)) != (planned.samples, planned.rejects):
         return False
+    # A later turn's prompt must follow the answers that are written anew.
+    if plan.identity.get("generate_turns") == "all":
+        return False
     new_tokens = plan.identity.get("max_new_tokens") if plan.generates else 0
     if not isinstance(new_tokens, int):
         return False

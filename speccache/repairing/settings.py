@@ -51,6 +51,7 @@ _IN_IDENTITY = (
     "temperature",
     "top_p",
     "generate",
+    "generate_turns",
     "max_new_tokens",
     "sampling_seed",
     "engine",

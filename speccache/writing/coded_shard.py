@@ -70,7 +70,9 @@ class CodedShardWriter(ShardWriter):
 
     def add(self, prompt: Prompt, values: Values, attributes: Mapping[str, JsonValue]) -> None:
         sample = _Sample(prompt, values, attributes, [], [])
-        for start, stop, key in prefixes.spans(prompt.input_ids, self._cuts.popleft()):
+        # A later turn's cuts come from its stand-in, which may be longer than the sample.
+        cuts = [cut for cut in self._cuts.popleft() if cut <= len(prompt)]
+        for start, stop, key in prefixes.spans(prompt.input_ids, cuts):
             earlier = self._earlier.get(key, []) if key else []
             rows = {name: column[start:stop] for name, column in values.items()}
             chunk = self._pool.submit(self._encode, rows, earlier)

@@ -3,7 +3,7 @@
 import contextlib
 import gzip
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -157,7 +157,7 @@ class Planner:
         with contextlib.closing(Spool(scratch, vocab_size)) as spool:
             for entry in self.source.read(reporter):
                 spool.add(entry)
-            order = _order(len(spool), self._seed)
+            order = _order(spool, self._seed)
             lengths = np.array(spool.lengths, np.int64)[order]
             identity = identity | {TOKENS: spool.tokens_hash(order[lengths > 0])}
             if existing is None:
@@ -176,7 +176,7 @@ class Planner:
                 )
             require_same(self._folder, existing.identity, identity, **advice)
             counts = [shard.samples + shard.rejects for shard in existing.shards]
-            groups = np.split(order, np.cumsum(counts)[:-1])
+            groups = _split(spool, order, np.cumsum(counts)[:-1].tolist())
             planned = checksum(*(shard.prompts.encode() for shard in existing.shards))
             found = checksum(*(spool.entries_hash(group).encode() for group in groups))
             name = "the hash of sample ids, sources and rejects"
@@ -224,7 +224,8 @@ class Planner:
         predicting = np.array(spool.predicting_rows, np.int64)
         tensor_bytes = self._sizes.tensor_bytes(lengths, predicting[order])
         shard_tokens = self._shard_tokens or default_shard_tokens(int(lengths.sum()), tensor_bytes)
-        cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts))
+        later = set(np.flatnonzero(np.array(spool.turn_numbers)[order] > 1).tolist())
+        cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts, later))
         lossy = self._codec.lossy * sum(c.hidden for c in columns_of(self._fields).values())
         most_shards = MAX_DOCUMENT_BYTES // (_ENTRY_BYTES + lossy * _ROW_ERROR_BYTES)
         if len(cuts) >= most_shards:
@@ -232,10 +233,12 @@ class Planner:
                 f"That makes {len(cuts) + 1:,} shards; a manifest can list {most_shards:,}. "
                 "Raise --shard-tokens."
             )
-        groups = np.split(order, cuts)
+        groups = _split(spool, order, cuts)
+        spooled_lengths = np.array(spool.lengths, np.int64)
         text_bytes = np.array(spool.text_bytes, np.int64)
         shards, shard_bytes = [], 0
-        for group, group_lengths in zip(groups, np.split(lengths, cuts), strict=True):
+        for group in groups:
+            group_lengths = spooled_lengths[group]
             samples = int(np.count_nonzero(group_lengths))
             shards.append(
                 PlannedShard(
@@ -302,17 +305,30 @@ def default_shard_tokens(total_tokens: int, total_bytes: int) -> int:
     return max(1, share * total_tokens // total_bytes)
 
 
-def cut_shards(lengths: Iterable[int], shard_tokens: int, parts: int) -> Iterator[int]:
-    """Yield the entry at which each shard after the first starts. A reject has length 0."""
+def cut_shards(
+    lengths: Sequence[int], shard_tokens: int, parts: int, later_turns: Container[int] = ()
+) -> Iterator[int]:
+    """Yield the entry at which each shard after the first starts. A reject has length 0.
+
+    The entries in `later_turns` stay in the shard of the entry before them.
+    """
     most_tokens = min(shard_tokens, _MAX_SHARD_TOKENS)
     tokens = entries = blocks = 0
-    for position, length in enumerate(lengths):
-        more_blocks = parts * -(-length // PIECE_TOKENS)
+    starts = (position for position in range(len(lengths) + 1) if position not in later_turns)
+    for position, end in itertools.pairwise(starts):
+        joined = lengths[position:end]
+        length, more_blocks = sum(joined), parts * sum(-(-n // PIECE_TOKENS) for n in joined)
         overflows = tokens + length > most_tokens or blocks + more_blocks > _MAX_SHARD_BLOCKS
-        if entries == MAX_SHARD_ENTRIES or (tokens and length and overflows):
+        if entries + len(joined) > MAX_SHARD_ENTRIES or (tokens and length and overflows):
             yield position
             tokens = entries = blocks = 0
-        tokens, entries, blocks = tokens + length, entries + 1, blocks + more_blocks
+        tokens, entries, blocks = tokens + length, entries + len(joined), blocks + more_blocks
+
+
+def _split(spool: Spool, order: NDArray[np.int64], cuts: list[int]) -> list[NDArray[np.int64]]:
+    """Return each shard's entries: all first turns, then all second turns, and so on."""
+    turns = np.array(spool.turn_numbers)
+    return [group[np.argsort(turns[group], kind="stable")] for group in np.split(order, cuts)]
 
 
 def _repeated_share(spool: Spool, groups: list[NDArray[np.int64]]) -> float:
@@ -326,12 +342,15 @@ def _repeated_share(spool: Spool, groups: list[NDArray[np.int64]]) -> float:
     return repeated / max(tokens, 1)
 
 
-def _order(count: int, seed: int | None) -> NDArray[np.int64]:
+def _order(spool: Spool, seed: int | None) -> NDArray[np.int64]:
+    """A conversation's turns stay together, since they share the first one's key."""
+    count = len(spool)
     if seed is None:
         return np.arange(count)
     # Sorting by a hash, unlike a random generator, gives one order in every numpy version.
     keys = (xxhash.xxh3_64_intdigest(b"%d:%d" % (seed, number)) for number in itertools.count())
-    return np.argsort(np.fromiter(keys, np.uint64, count), kind="stable")
+    first_turns = np.arange(count) - np.array(spool.turn_numbers) + 1
+    return np.argsort(np.fromiter(keys, np.uint64, count)[first_turns], kind="stable")
 
 
 def _description(plan: Plan) -> dict[str, Any]:

@@ -9,9 +9,35 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
+from speccache.errors import SpeccacheError
 from speccache.format.description import Reject
 from speccache.format.target import TokenizerInfo
 from speccache.reporting import Reporter
+
+#: The reason of every reject for a TurnError. These do not count towards `max_reject_rate`.
+TURN_LEFT_OUT = "the turn cannot follow the earlier answers"
+
+
+class TurnError(SpeccacheError):
+    """A later turn cannot follow the answers that the target wrote. The message says why."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A prompt's position in a conversation whose answers the target writes one after another.
+
+    A source yields a conversation's prompts together and in order. From turn 2 on their tokens
+    only stand in for those that `PromptSource.next_prompt` gives during the capture.
+    """
+
+    #: The same for a conversation's turns, and higher for each later conversation.
+    conversation: int
+    #: From 1.
+    number: int
+    #: The most tokens that the earlier answers are expected to add to the prompt.
+    answer_tokens: int = 0
+    #: Whatever `next_prompt` needs, so that a resume reads no data.
+    state: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +53,18 @@ class Prompt:
     attributes: Mapping[str, JsonValue] = field(default_factory=dict)
     #: Above 0, the target writes the answer: up to this many tokens, which are all supervised.
     max_new_tokens: int = 0
+    turn: Turn | None = None
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     @property
     def planned_length(self) -> int:
-        return len(self) + self.max_new_tokens
+        return len(self) + self.max_new_tokens + (self.turn.answer_tokens if self.turn else 0)
+
+    @property
+    def turn_number(self) -> int:
+        return self.turn.number if self.turn else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +87,8 @@ class SourceReport:
 class PromptSource(ABC):
     """Prompts that can say what they are without being read, so a resume reads none of them."""
 
-    #: Where the data came from, for people. A moved path is the same data.
+    #: Where the data came from, for people. A moved path is the same data. Under "row_parser" a
+    #: source may give its version: a resume under another one reads the rows again, and compares.
     origin: Mapping[str, str] = {}
     tokenizer: TokenizerInfo | None = None
 
@@ -71,6 +103,13 @@ class PromptSource(ABC):
     @abstractmethod
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
         """Yield the prompts and the rejected rows in the data's order, in bounded memory."""
+
+    def next_prompt(self, planned: Prompt, answers: Sequence[Sequence[int]]) -> Prompt:
+        """Return a later turn's prompt, given the token ids of each earlier answer.
+
+        Raise TurnError if there is none. Called after `identify`, on any rank.
+        """
+        raise NotImplementedError(f"{type(self).__name__} gives turns, but no next_prompt().")
 
     def report(self) -> SourceReport:
         """Describe the pass that `read` has finished."""

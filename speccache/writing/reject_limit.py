@@ -3,6 +3,7 @@
 from collections import Counter
 
 from speccache.format.description import Reject
+from speccache.writing.prompts import TURN_LEFT_OUT
 
 # Rejects come in bursts, so a run stops before its end only on plain evidence.
 _EARLY_REJECTS = 32
@@ -23,6 +24,8 @@ class RejectLimit:
         self.seen += count
 
     def reject(self, reject: Reject) -> None:
+        if reject.reason == TURN_LEFT_OUT:
+            return
         self.seen += 1
         self.reasons[reject.reason] += 1
         self._examples.setdefault(reject.reason, reject)

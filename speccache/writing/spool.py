@@ -7,6 +7,7 @@ import weakref
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from speccache.format.description import Reject
 from speccache.format.hashing import checksum
 from speccache.format.limits import MAX_SAMPLE_TOKENS, MAX_TEXT_LENGTH
 from speccache.storage import Store
-from speccache.writing.prompts import Prompt
+from speccache.writing.prompts import Prompt, Turn
 
 Entry = Prompt | Reject
 
@@ -44,23 +45,29 @@ class Spool:
         #: For each entry, its rows that predict a supervised token.
         self.predicting_rows = array("q")
         self.text_bytes = array("q")
+        self.turn_numbers = array("i")
+        self._last_turn: Turn | None = None
+        self._last_turn_entry = -1
         self.supervised_tokens = 0
         self.generates = False
         self.reject_reasons: Counter[str] = Counter()
         self.first_rejects: list[Reject] = []
 
     def add(self, entry: Entry) -> None:
-        new_tokens = predicting_rows = 0
+        new_tokens = predicting_rows = planned_length = 0
+        turn_number = 1
         if isinstance(entry, Reject):
             text, tokens, length = entry.model_dump_json().encode(), b"", 0
             # A reject's file and line change when the data moves, and no value depends on them.
-            names = b""
+            names, record_bytes = b"", len(text)
             self.reject_reasons[entry.reason] += 1
             if len(self.first_rejects) < _KEPT_REJECTS:
                 self.first_rejects.append(entry)
         else:
             ids, mask = self._checked_tokens(entry)
             names = text = _names(entry)
+            record_bytes = len(_names(replace(entry, turn=None)) if entry.turn else text)
+            planned_length, turn_number = entry.planned_length, self._checked_turn(entry)
             tokens, length = ids.tobytes() + mask.tobytes(), len(ids)
             new_tokens = entry.max_new_tokens
             predicting_rows = int(mask[1:].sum()) + new_tokens
@@ -71,9 +78,30 @@ class Spool:
         self._entry_hashes += xxhash.xxh3_128_digest(token_hash + names)
         size = self._file.write(_COUNTS.pack(len(text), length) + text + tokens)
         self._offsets.append(self._offsets[-1] + size)
-        self.lengths.append(length + new_tokens)
+        self.lengths.append(planned_length)
+        self.turn_numbers.append(turn_number)
         self.predicting_rows.append(predicting_rows)
-        self.text_bytes.append(len(text) + _FINISH_REASON_BYTES * bool(new_tokens))
+        self.text_bytes.append(record_bytes + (_FINISH_REASON_BYTES if new_tokens else 0))
+
+    def _checked_turn(self, prompt: Prompt) -> int:
+        if (turn := prompt.turn) is None:
+            return 1
+        last, self._last_turn = self._last_turn, turn
+        if turn.number == 1:
+            in_order = last is None or turn.conversation > last.conversation
+        else:
+            in_order = last is not None and (turn.conversation, turn.number - 1) == (
+                last.conversation,
+                last.number,
+            )
+            in_order = in_order and self._last_turn_entry == len(self) - 1
+        if not (in_order and prompt.max_new_tokens):
+            raise UsageError(
+                f"Prompt {prompt.id!r}: a conversation's turns must follow each other from 1, each "
+                "with max_new_tokens, and the numbers of conversations must rise."
+            )
+        self._last_turn_entry = len(self)
+        return turn.number
 
     def _checked_tokens(self, prompt: Prompt) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
         if not isinstance(prompt, Prompt):
@@ -139,6 +167,7 @@ def _names(prompt: Prompt) -> bytes:
     if all(isinstance(name, str) and len(name) <= MAX_TEXT_LENGTH for name in names):
         try:
             members = [*names, dict(prompt.attributes), prompt.max_new_tokens]
+            members += astuple(prompt.turn) if prompt.turn else ()
             text = json.dumps(members, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
             return text.encode()
         except (TypeError, ValueError):
@@ -159,7 +188,7 @@ def _decode(data: bytes) -> Iterator[Entry]:
         if length == 0:
             yield Reject.model_validate_json(text)
             continue
-        sample_id, source, attributes, max_new_tokens = json.loads(text)
+        sample_id, source, attributes, max_new_tokens, *turn = json.loads(text)
         ids = np.frombuffer(data, np.uint32, length, tokens_at).astype(np.int64)
         mask = np.frombuffer(data, np.bool_, length, tokens_at + 4 * length).copy()
         yield Prompt(
@@ -169,6 +198,7 @@ def _decode(data: bytes) -> Iterator[Entry]:
             source=source,
             attributes=attributes,
             max_new_tokens=max_new_tokens,
+            turn=Turn(*turn) if turn else None,
         )
 
 

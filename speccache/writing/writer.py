@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -21,15 +21,15 @@ from speccache.format.codec import Codec
 from speccache.format.description import Reject
 from speccache.format.documents import Manifest, Plan
 from speccache.format.limits import MAX_TEXT_LENGTH
-from speccache.grouping import within_budget
 from speccache.reporting import Reporter, terms
 from speccache.storage import open_store
 from speccache.writing import finish
 from speccache.writing.background import BackgroundQueue
 from speccache.writing.job import Job, Rewrite
+from speccache.writing.later_turns import Conversations, planned_batches
 from speccache.writing.planning import Planner
 from speccache.writing.preflight import Preflight
-from speccache.writing.prompts import Completion, Prompt, PromptSource
+from speccache.writing.prompts import TURN_LEFT_OUT, Completion, Prompt, PromptSource, TurnError
 from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
@@ -116,6 +116,8 @@ class Writer:
         self._manifest: Manifest | None = None
         self._own_shards: deque[int] = deque()
         self._write_order = WriteOrder()
+        #: For each prompt handed out, what to call with its answer, or with None.
+        self._when_done: dict[Prompt, Callable[[Sequence[int] | None], None]] = {}
         self._tokens_done = 0
 
     def preview(self) -> Preflight:
@@ -184,7 +186,8 @@ class Writer:
         """Yield this rank's unpublished prompts, grouped by the plan alone.
 
         Each prompt of a batch must be written or rejected, in order, before the next batch.
-        With `ahead`, later batches may be taken first.
+        With `ahead`, later batches may be taken first, up to an empty one: the next prompts then
+        need the answers to those that have been given.
         """
         plan = self.plan
         self._write_order.require_all_done()
@@ -199,11 +202,13 @@ class Writer:
                 prompts = [entry for entry in entries if isinstance(entry, Prompt)]
                 begin = partial(self._sink.begin, number, rejects, prompts)
                 self._write_order.then(partial(self._submit, begin))
-                for batch in within_budget(
-                    prompts, lambda p: p.planned_length, plan.forward_tokens
-                ):
-                    self._write_order.hand_out(batch)
-                    yield batch
+                conversations = Conversations(self._job.planner.source)
+                for planned in planned_batches(prompts, plan.forward_tokens):
+                    if not all(map(conversations.is_ready, planned)):
+                        yield []
+                        self._write_order.require_all_done()
+                    if batch := self._hand_out(planned, conversations):
+                        yield batch
                     if not ahead:
                         self._write_order.require_all_done()
                 self._write_order.then(partial(self._submit, self._sink.publish))
@@ -223,28 +228,22 @@ class Writer:
         from speccache.writing.sample_values import complete, join_attributes, to_columns
 
         self._write_order.require_due(prompt)
-        sample = prompt
+        sample, answer = prompt, None
         if isinstance(values, Completion):
-            sample, values = complete(prompt, values), values.values
+            sample, answer, values = complete(prompt, values), values.token_ids, values.values
         elif prompt.max_new_tokens:
             raise UsageError(f"Sample {prompt.id!r} awaits a generated answer: write a Completion.")
         columns = to_columns(self.plan.fields, sample, values)
         size = sum(column.nbytes for column in columns.values())
         facts = join_attributes(sample, attributes or {})
         self._submit(partial(self._sink.add, sample, columns, facts), size)
-        self._count_done(prompt)
+        self._advance(prompt, answer)
 
     def reject(self, prompt: Prompt, reason: str, detail: str = "") -> None:
         """List a sample as rejected. It counts towards `max_reject_rate`."""
         self._write_order.require_due(prompt)
-        reject = Reject(
-            id=prompt.id,
-            reason=reason[:MAX_TEXT_LENGTH],
-            detail=detail[:MAX_TEXT_LENGTH],
-            stage="forward",
-        )
-        self._submit(partial(self._sink.reject, reject))
-        self._count_done(prompt)
+        self._submit_reject(prompt, reason, detail)
+        self._advance(prompt, None)
 
     def __exit__(
         self,
@@ -279,10 +278,43 @@ class Writer:
         with self._explaining():
             self._queue.submit(task, size)
 
-    def _count_done(self, prompt: Prompt) -> None:
+    def _submit_reject(self, prompt: Prompt, reason: str, detail: str) -> None:
+        reject = Reject(
+            id=prompt.id,
+            reason=reason[:MAX_TEXT_LENGTH],
+            detail=detail[:MAX_TEXT_LENGTH],
+            stage="forward",
+        )
+        self._submit(partial(self._sink.reject, reject))
+
+    def _hand_out(self, planned: list[Prompt], conversations: Conversations) -> list[Prompt]:
+        batch = []
+        for entry in planned:
+            done = partial(self._count_done, conversations, entry)
+            try:
+                prompt = conversations.prompt(entry)
+            except TurnError as error:
+                self._write_order.then(
+                    partial(self._submit_reject, entry, TURN_LEFT_OUT, str(error))
+                )
+                self._write_order.then(partial(done, None))
+            else:
+                self._when_done[prompt] = done
+                self._write_order.hand_out([prompt])
+                batch.append(prompt)
+        return batch
+
+    def _advance(self, prompt: Prompt, answer: Sequence[int] | None) -> None:
+        done = self._when_done.pop(prompt)
         self._write_order.advance()
-        self._tokens_done += prompt.planned_length
-        self._job.log.count(samples=1, tokens=prompt.planned_length)
+        done(answer)
+
+    def _count_done(
+        self, conversations: Conversations, planned: Prompt, answer: Sequence[int] | None
+    ) -> None:
+        conversations.record(planned, answer)
+        self._tokens_done += planned.planned_length
+        self._job.log.count(samples=1, tokens=planned.planned_length)
         self._report_progress()
 
     def _report_progress(self) -> None:

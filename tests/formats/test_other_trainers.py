@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import speccache
+from speccache.checks.opening import open_samples
+from speccache.foreign.declared import Declared
 from tests.formats.helpers import LAYERS, Listener, assert_same, validate, write_ours, write_peers
 from tests.support.caches import REPOSITORY, same_bits
 from tests.support.commands import run_json
@@ -108,6 +110,10 @@ def test_the_fp8_files_of_speculators(tmp_path):
     wanted = [sample | states for sample, states in zip(exact, dequantized(theirs, 4), strict=True)]
     report = assert_reads_as(theirs, "speculators", wanted, tmp_path / "out", **LAYERS)
     assert report["lossy_codecs"] == ["fp8"]
+    stored, true = (torch.cat([s["aux_hidden"][:, 0] for s in d]).float() for d in (wanted, exact))
+    error = ((stored - true).norm(dim=1) / true.norm(dim=1)).mean()
+    allowed = open_samples(tmp_path / "out", Declared.parse()).codec_error("last_hidden_prenorm")
+    assert error <= allowed < 2 * error
     part = speccache.Dataset(theirs, **LAYERS).read(1, 2, 6)["aux_hidden"]
     assert same_bits(part, wanted[1]["aux_hidden"][2:6])
     assert torch.allclose(part, exact[1]["aux_hidden"][2:6], rtol=0.08, atol=0.01)

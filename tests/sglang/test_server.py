@@ -8,6 +8,7 @@ import torch
 
 import speccache
 from speccache_server import ServerConnection
+from tests.prompts.test_generate_turns import NEW_TOKENS, captured, regenerated, save_questions
 from tests.sglang.checks import assert_agree, files_in, row_errors
 from tests.sglang.conftest import API_KEY, LAYERS, SMOL
 from tests.support.caches import REPOSITORY
@@ -156,6 +157,14 @@ def test_greedy_answers_equal_those_of_transformers(stage, capture):
         assert speccache.Dataset(served).attributes(number) == speccache.Dataset(
             reference
         ).attributes(number)
+
+
+def test_every_turn_follows_the_servers_own_answers(stage, capture, tmp_path):
+    settings = {"data": save_questions(tmp_path / "rows.jsonl"), "shard_tokens": 400}
+    settings |= {"generate": True, "generate_turns": "all", "max_new_tokens": NEW_TOKENS}
+    served = capture("dense", temperature=0, **settings)
+    assert captured(served) == regenerated(stage.dense)
+    assert_agree(served, capture(temperature=0, **settings))
 
 
 @pytest.mark.parametrize(
