@@ -1,4 +1,4 @@
-"""A checkpoint in a folder or on the hub, looked at without loading or downloading its weights."""
+"""Reads a checkpoint's config, tensor headers and hashes without loading its weights."""
 
 import difflib
 import json
@@ -240,7 +240,7 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8")))
     except (ValueError, TypeError) as error:
         raise UsageError(
-            f"{path} is not a JSON object in UTF-8 ({error}). Mend it, or download it again."
+            f"{path} is not a JSON object in UTF-8 ({error}). Fix it, or download it again."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Letting the target write the answers, a batch at a time, with a KV cache."""
+"""Generates responses with the target, a batch at a time, with a KV cache."""
 
 import inspect
 from collections.abc import Collection, Iterator, Sequence
@@ -34,8 +34,8 @@ def check_generation(settings: CaptureSettings, target: Target) -> None:
 
 def batch_budget(target: Target) -> int:
     # Llama 4 scales its attention by a token's place in the cache, where padding would count.
-    minds_padding = getattr(target.config.get_text_config(), "attn_temperature_tuning", False)
-    return 0 if minds_padding else target.options.decode_tokens
+    depends_on_padding = getattr(target.config.get_text_config(), "attn_temperature_tuning", False)
+    return 0 if depends_on_padding else target.options.decode_tokens
 
 
 def cut_batches(prompts: Sequence[Prompt], budget: int) -> Iterator[list[Prompt]]:
@@ -111,7 +111,7 @@ class _Decoder:
         if tokens is not None:
             self._ids = tokens[:, None]
             self._mask = functional.pad(self._mask, (0, 1), value=1)
-            # A finished row rides along, and must not run off a table of positions.
+            # A finished row stays in the batch, and its position must stay in range.
             self._positions = torch.minimum(self._positions[:, -1:] + 1, self._last_positions)
         state, self._cache = self._runner.final_state(
             input_ids=self._ids,

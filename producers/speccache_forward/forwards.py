@@ -1,4 +1,4 @@
-"""From samples' tokens to their fields, in forwards that the samples alone decide."""
+"""Runs samples through the target. Only the samples decide how they are batched."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Describing a model's final norm and head, and proving that the description gives its logits.
+"""Describes a model's final norm and LM head, and verifies that this reproduces its logits.
 
 Families name their scales and caps differently, and some divide where others multiply. So each
 step is fitted: the numbers of the config are tried against what the model really does.
@@ -30,14 +30,13 @@ def describe_head(runner: Runner, probe: Probe) -> Head:
     model = runner.model
     output_layer, input_layer = model.get_output_embeddings(), model.get_input_embeddings()
     if not isinstance(output_layer, nn.Linear) or output_layer.weight.itemsize < 2:
-        raise _unproven(model, "its LM head is no plain linear layer")
+        raise _unsupported_head(model, "its LM head is no plain linear layer")
     # Some families keep the final state in float32, and round it on the way into the head.
     final = probe.final_state.to(output_layer.weight.dtype)
     probe = dataclasses.replace(probe, final_state=final)
     if not probe.logits.isfinite().all():
-        overflow = ", or capture with --dtype bfloat16 into a new --out" * (
-            final.dtype == torch.float16
-        )
+        is_half = final.dtype == torch.float16
+        overflow = ", or capture with --dtype bfloat16 into a new --out" if is_half else ""
         raise CaptureError(
             f"The model gives NaN or Inf in {final.dtype} on a few plain tokens. Check its "
             f"weights{overflow}."
@@ -59,7 +58,7 @@ def describe_head(runner: Runner, probe: Probe) -> Head:
         bias=weight(output_layer, "bias"),
     )
     if not _agree(_error(head.logits(final), probe.logits), final.dtype):
-        raise _unproven(model, "its logits could not be rebuilt from its final state")
+        raise _unsupported_head(model, "its logits could not be rebuilt from its final state")
     if probe.final_norm is None:
         return head
     normed = dataclasses.replace(
@@ -72,7 +71,7 @@ def describe_head(runner: Runner, probe: Probe) -> Head:
 
 @dataclasses.dataclass(frozen=True)
 class _Trial:
-    """A forward in which the norm's input and the head's output were replaced by telling ones."""
+    """A forward in which the norm's input and the head's output were replaced by test values."""
 
     norm_input: torch.Tensor
     final_state: torch.Tensor
@@ -109,7 +108,7 @@ def _run_trial(runner: Runner, probe: Probe, output_layer: nn.Linear) -> _Trial:
             )
         logits = runner.logits(probe.input_ids)[-1]
     if "head" not in seen or seen["head"].shape != like.shape:
-        raise _unproven(runner.model, "its LM head does not take its final state")
+        raise _unsupported_head(runner.model, "its LM head does not take its final state")
     return _Trial(states, seen["final"], seen["head"], ramp, logits)
 
 
@@ -128,7 +127,7 @@ def _fit_scales(model: Any, trial: _Trial) -> HeadInfo:
         infos, lambda info: Head(info, column, column).logits(one), scaled_ramp, final.dtype
     )
     if info is None or divisor is None:
-        raise _unproven(model, "it scales its logits in a way that a cache cannot state")
+        raise _unsupported_head(model, "it scales its logits in a way that a cache cannot state")
     return info.model_copy(update={"hidden_divisor": divisor})
 
 
@@ -198,7 +197,7 @@ def _config_numbers(model: Any, pattern: str) -> list[float]:
     )
 
 
-def _unproven(model: Any, cause: str) -> CaptureError:
+def _unsupported_head(model: Any, cause: str) -> CaptureError:
     return CaptureError(
         f"The head of {type(model).__name__} cannot be stored: {cause}. To capture the states "
         "without it, add --engine-option store_head=false, leave out topk and --generate, which "

@@ -1,4 +1,4 @@
-"""A checkpoint's embedding, norm and head, for an engine that holds the model elsewhere."""
+"""Reads the embedding, final norm and LM head from a checkpoint, without loading its layers."""
 
 import contextlib
 import re
@@ -76,7 +76,7 @@ def _load_outer_weights(model: Any, target: StoredTarget) -> None:
         if module not in inner:
             if any(weight.is_meta for weight in module.parameters(recurse=False)):
                 raise _misfit(target, name)
-            # Tables of rotations and the like, which only the skipped layers would mind.
+            # Tables of rotations and the like, which only the skipped layers use.
             for attribute, table in module.named_buffers(recurse=False):
                 if table.is_meta:
                     setattr(module, attribute, torch.ones_like(table, device="cpu"))

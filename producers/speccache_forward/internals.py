@@ -1,6 +1,6 @@
 """Every private name of transformers and torch that speccache uses, each with its reason.
 
-`tests/forward/test_internals.py` fails when one of them moves.
+`tests/forward/test_model_code.py` fails when one of them moves.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Finding a model's parts from its structure, and confirming them by watching it run."""
+"""Finds a model's layers, experts and final norm by its structure, and confirms them by hooks."""
 
 import contextlib
 import inspect

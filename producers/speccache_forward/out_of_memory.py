@@ -1,4 +1,4 @@
-"""Finding out early that a sample does not fit, and going on when one does not after all."""
+"""Tries the longest sample before the first shard, and retries forwards that run out of memory."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Several samples end to end in one forward, each attending to itself alone."""
+"""Packs several samples into one forward, in which each attends only to itself."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Samples as the rows of one forward, in which a prefix that several share is computed once."""
+"""Finds the prefixes that packed samples share, so that each is computed once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The producer: from settings to a loaded target, and from a batch of prompts to its values."""
+"""The transformers engine: loads the target, and computes each prompt's hidden states."""
 
 import contextlib
 import dataclasses
@@ -94,7 +94,8 @@ class ForwardProducer(Producer):
                 "give the model's bf16 checkpoint, and a new --out."
             ) from None
         except RuntimeError as error:
-            # In float16 it keeps some modules in float32, and not all families mind that.
+            # In float16 it keeps some modules in float32, which breaks some families.
+            # torch gives that error no type of its own, so only its words tell it.
             if self._target.dtype != torch.float16 or "same dtype" not in str(error):
                 raise
             raise CaptureError(

@@ -1,4 +1,4 @@
-"""What a capture of this target will give, and all that decides it."""
+"""Builds the recipe: the fields that a capture stores, and the identity of the target."""
 
 import dataclasses
 import json
@@ -10,8 +10,8 @@ from pydantic import JsonValue
 
 from speccache import CaptureSettings, Field, PreflightError, Recipe, UsageError
 from speccache.plugin import TargetInfo, hidden_fields
-from speccache_forward.checkpoint import Checkpoint, TensorInfo
-from speccache_forward.introspection import find_experts
+from speccache_forward.checkpoint import TensorInfo
+from speccache_forward.introspection import find_decoder, find_experts, find_layers
 from speccache_forward.kernels import kernel_packages
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Sampler, Scorer
@@ -42,7 +42,7 @@ def base_recipe(
         identity["remote_code"] = checkpoint.code_hashes()
     head_bytes = 0
     if store_head:
-        values = _count_head_values(checkpoint, target.config, target.info)
+        values = _count_head_values(target)
         head_bytes = values * target.dtype.itemsize + _WEIGHTS_HEADER_BYTES
     return Recipe(
         fields=_fields(settings, target, scorer),
@@ -121,19 +121,19 @@ def _routes_field(target: StoredTarget) -> Field:
     )
 
 
-def _count_head_values(checkpoint: Checkpoint, config: Any, target: TargetInfo) -> int:
+def _count_head_values(stored: StoredTarget) -> int:
     """Find the embedding, norm and head by their shapes, since every family names them anew."""
+    checkpoint, target = stored.checkpoint, stored.info
     tensors = checkpoint.outer_tensors()
     matrices = [name for name, tensor in tensors.items() if is_vocabulary_matrix(tensor, target)]
     vectors = [name for name, tensor in tensors.items() if tensor.shape == (target.hidden_size,)]
-    tied = is_tied(config)
-    has_norm_weights = any("norm" in name or ".ln_" in name for name in checkpoint.tensor_names())
+    tied = is_tied(stored.config)
     shape = f"[{target.vocab_size}, {target.hidden_size}]"
     if not matrices:
         lack = f"has no embedding: no tensor has the shape {shape}"
     elif len(matrices) == 1 and not tied:
         lack = f"lacks its LM head or embedding, which are not tied: it has only {matrices[0]}"
-    elif has_norm_weights and not vectors:
+    elif not vectors and _expects_final_norm(stored):
         lack = (
             f"has no final norm: no tensor outside the layers has the shape [{target.hidden_size}]"
         )
@@ -143,6 +143,14 @@ def _count_head_values(checkpoint: Checkpoint, config: Any, target: TargetInfo) 
     raise PreflightError(
         f"--model {checkpoint.name} {lack}. Give the whole checkpoint of a causal language model."
     )
+
+
+def _expects_final_norm(target: StoredTarget) -> bool:
+    if target.unrunnable:
+        return any("norm" in name or ".ln_" in name for name in target.checkpoint.tensor_names())
+    in_layers = {weight for layer in find_layers(target.skeleton) for weight in layer.parameters()}
+    outer = set(find_decoder(target.skeleton).parameters()) - in_layers
+    return any(weight.shape == (target.info.hidden_size,) for weight in outer)
 
 
 def is_tied(config: Any) -> bool:

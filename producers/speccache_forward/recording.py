@@ -1,4 +1,4 @@
-"""Hooks that keep the chosen layers and routes of a forward, and nothing else."""
+"""Forward hooks that record the chosen layers' hidden states and the experts' routes."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar

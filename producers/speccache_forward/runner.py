@@ -1,4 +1,4 @@
-"""A loaded model, and the ways to call it. Subclasses hold its weights in other ways."""
+"""Calls a loaded model. Its subclasses shard or stream the weights."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""Trials on a few tokens, before the first sample, of what a cache's meaning rests on."""
+"""Checks on a few tokens that the model is causal, and that packed samples do not leak."""
 
 from functools import partial
 

@@ -144,6 +144,7 @@ class ShardedRunner(Runner):
             return super()._call(**inputs)
 
     def _anyone_works(self, *, working: bool) -> bool:
+        """Before each forward, the ranks all-reduce a flag that says whether any has work left."""
         workers = torch.tensor([int(working)], device="cpu")
         dist.all_reduce(workers, group=self._host_group)
         return bool(workers)
@@ -176,6 +177,7 @@ def _naming_lost_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        # gloo's errors have no type of their own.
         if not isinstance(error, dist.DistError) and "gloo" not in str(error):
             raise
         raise CaptureError(

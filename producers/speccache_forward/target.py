@@ -29,6 +29,8 @@ Options = TypeVar("Options", bound=BaseModel)
 
 _FLOAT_NAMES: dict[str, FloatName] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _PROBE_TOKENS = 8
+# Their causal class does not find its weights in a published checkpoint.
+_ONLY_MULTIMODAL = {"emu3"}
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
 
@@ -177,7 +179,8 @@ class StoredTarget:
         kind, code = type(self.config), self.checkpoint.config.get("auto_map") or ()
         if not self.config.is_encoder_decoder:
             is_remote = self.runs_remote_code and "AutoModelForCausalLM" in code
-            if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_remote:
+            is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if is_remote or (is_causal and self.config.model_type not in _ONLY_MULTIMODAL):
                 return transformers.AutoModelForCausalLM
             if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                 return transformers.AutoModelForImageTextToText
@@ -216,6 +219,11 @@ class Target(StoredTarget):
         )
         #: Whether quantised weights are widened to the forward's dtype, and not given to kernels.
         self.widens = must_widen(self.quantisation.get("quant_method"), settings, self.device)
+        if self.info.model_type == "rwkv" and (settings.fsdp > 1 or settings.stream_layers):
+            raise UsageError(
+                "RWKV rescales its weights at its first forward, which needs them all in place. "
+                "Leave out --fsdp and --stream-layers."
+            )
         if self.unrunnable is None:
             self._check_quantisation(settings)
             find_layers(self.skeleton)
@@ -274,10 +282,10 @@ def parse_options(kind: type[Options], settings: CaptureSettings) -> Options:
     try:
         return kind.model_validate(settings.engine_options)
     except ValidationError as error:
-        fault = error.errors()[0]
-        cause = " is unknown" if fault["type"] == "extra_forbidden" else f": {fault['msg']}"
+        first = error.errors()[0]
+        cause = " is unknown" if first["type"] == "extra_forbidden" else f": {first['msg']}"
         raise UsageError(
-            f"--engine-option {fault['loc'][0]}{cause}. "
+            f"--engine-option {first['loc'][0]}{cause}. "
             f"This engine takes: {', '.join(kind.model_fields)}."
         ) from None
 

@@ -19,8 +19,8 @@ _TWO_SHARED = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
 
 NOT_BUILT = {
     **dict.fromkeys(["fast_vlm", "gemma3n", "perception_lm"], "its vision tower needs timm"),
-    **dict.fromkeys(["musicgen", "musicgen_melody"], "its default config builds no causal model"),
-    "evolla": "transformers' auto class does not build it",
+    **dict.fromkeys(["evolla", "musicgen", "musicgen_melody"], "no auto class builds it"),
+    "shieldgemma2": "transformers does not load what it saves",
     "gemma4_assistant": "its default config is not valid",
 }
 OVERRIDES = {
@@ -71,6 +71,7 @@ OVERRIDES = {
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_text": _GEMMA4 | _GEMMA4_MOE,
     "gemma4_unified_text": _GEMMA4,
+    "git_vision_model": {"num_hidden_layers": 1},
     "glm4v_moe_text": {"rope_parameters": {"mrope_section": [1, 1, 0]}},
     "glm4v_text": _MROPE,
     "glm5_next_text": {"index_kpool": 4},
@@ -105,6 +106,8 @@ OVERRIDES = {
     "muse_spark_text": {"moe_hidden_size": 16},
     "nemotron": {"num_key_value_heads": 2},
     "paddleocr_vl_text": _MROPE,
+    "phi4_multimodal_audio": {"num_blocks": 1},
+    "phi4_multimodal_vision": {"num_hidden_layers": 2},
     "qwen2_5_omni_text": _MROPE,
     "qwen2_5_vl_text": _MROPE,
     "qwen2_vl_text": _MROPE,
@@ -115,6 +118,7 @@ OVERRIDES = {
         "indexer_budget": 8,
         "indexer_compress_ratio": 2,
         "ple_layer_ids": [2],
+        "eos_token_id": 3,
         "ple_embed_dim": 32,
         "ngram_vocab_size_base": 64,
         "split_ngram_parts": 4,

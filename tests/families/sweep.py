@@ -4,8 +4,10 @@
 """
 
 import argparse
+import gc
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,7 +32,7 @@ REMEDIES = {
     "--fields last": {"fields": "last", "layers": None},
 }
 # Their hidden_states begin with the first layer's output.
-_NO_EMBEDDING_STATE = {"falcon_mamba", "mamba"}
+_NO_EMBEDDING_STATE = {"falcon_mamba", "mamba", "rwkv"}
 # The table's short form of each refusal, by words of its message.
 REASONS = {
     "model. Give a causal language model": "not a causal model",
@@ -39,7 +41,8 @@ REASONS = {
     "does not give a type, a depth": "no single depth or width",
     "no list of decoder layers": "layers do not each run once",
     "cannot run on tokens alone": "needs more than tokens",
-    "has no final norm": "no final norm",
+    "lacks its LM head": "no LM head of its width",
+    "rescales its weights": "it changes its weights",
     "routed experts": "no experts",
     "no expert parallelism": "no plan in transformers",
 }
@@ -95,7 +98,7 @@ def _capture_on_two_ranks(**job):
 def _refusal(message):
     reason = next((short for words, short in REASONS.items() if words in message), None)
     if reason is None or "Traceback" in message:
-        return f"WRONG: {message[-900:]}"
+        return f"WRONG: {message[-900:]!r}"
     return f"refused: {reason}"
 
 
@@ -161,11 +164,12 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 results[family] = sweep_family(family, Path(scratch))
-            except Exception:
-                import traceback
-
-                results[family] = ["WRONG " + traceback.format_exc()[-700:], "", "", ""]
+            except Exception as error:  # One family must not cost the others' results.
+                results[family] = [f"WRONG: {error!r}", "", "", ""]
         print(family, json.dumps(results[family]), flush=True)
+        gc.freeze()  # Or each collection would walk all the families' modules so far.
+    PAGE.write_text(PAGE.read_text().partition(TABLE_HEAD)[0] + table(results))
+    sys.exit(any("WRONG" in cell for cells in results.values() for cell in cells))
 
 
 if __name__ == "__main__":

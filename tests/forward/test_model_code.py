@@ -7,11 +7,12 @@ import types
 
 import pytest
 import torch
+import transformers
 
 import speccache
-from speccache_forward import choose_device, kernels, recipe
+from speccache_forward import choose_device, internals, kernels, recipe
 from speccache_forward.runner import Runner
-from tests.families.tiny import save_tiny
+from tests.families.tiny import save_tiny, tiny_config
 from tests.forward.test_checkpoints import edit_config
 from tests.support.caches import REPOSITORY, files_of
 from tests.support.models import make_tokenizer
@@ -173,3 +174,31 @@ def test_private_names_are_used_in_one_module():
     private = re.compile(r"unittest|core_model_loading|(?<!self)(?<!cls)(?<!\(\))\._[a-z]")
     for file in (REPOSITORY / "producers/speccache_forward").glob("*.py"):
         assert file.name == "internals.py" or not private.search(file.read_text()), file
+
+
+def test_the_private_names_are_still_there():
+    from transformers import core_model_loading as loader
+
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama"))
+    # Each of these raises AttributeError if what it replaces has moved.
+    with (
+        internals.loading_through(print),
+        internals.sharding_on(torch.device("cpu")),
+        internals.keeping_expert_rules(dict),
+        internals.wrapping_fp8_widening(print),
+    ):
+        assert internals.renamed_keys(model, ["norm.weight"]) == {
+            "norm.weight": "model.norm.weight"
+        }
+    assert internals.attention_kernel(model.config) == "sdpa"
+    assert not internals.may_be_missing(model, "lm_head.weight")
+    assert not internals.stays_float32(model, "lm_head.weight", torch.bfloat16)
+    assert internals.changed_axes(loader.Transpose(1, 2)) == {1, 2}
+    assert internals.stacks_experts(loader.MergeModulelist(0))
+    assert not model.is_custom_code()
+    kept = torch.ones(2)
+    internals.mark_loaded(kept)
+    assert transformers.initialization.zeros_(kept).all()
+    with pytest.raises(RuntimeError) as refusal:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert internals.is_out_of_memory(refusal.value)

@@ -1,0 +1,31 @@
+"""A part of the sweep, and the manual's table of the whole."""
+
+import pytest
+
+from tests.families.overrides import NOT_BUILT
+from tests.families.sweep import PAGE, documented, sweep_family
+from tests.families.tiny import families
+
+# Each once gave wrong states or failed in some mode, for a reason of its own.
+QUICK = ["falcon_h1", "gemma4", "hy_v4", "inkling_mm_model", "kimi_linear"]
+SLOW = ["bert", "diffllama", "emu3", "ergo", "llama4", "mamba", "qwen3_5_moe", "qwen4_exp_text"]
+
+
+@pytest.mark.parametrize(
+    "family", [*QUICK, *(pytest.param(family, marks=pytest.mark.slow) for family in SLOW)]
+)
+def test_every_mode_gives_the_familys_own_states(tmp_path, family):
+    cells = sweep_family(family, tmp_path)
+    assert all(cell.startswith("equal") or cell == "refused: no experts" for cell in cells), cells
+    assert cells == documented()[family]
+
+
+def test_a_family_that_needs_an_image_is_refused_by_name(tmp_path):
+    assert sweep_family("kosmos-2", tmp_path)[0] == "refused: needs more than tokens"
+
+
+def test_the_manual_has_every_family_and_none_is_wrong():
+    cells = documented()
+    assert sorted(cells) == families()
+    assert all(c.startswith(("equal", "refused")) or not c for row in cells.values() for c in row)
+    assert all(f"`{family}`" in PAGE.read_text() for family in NOT_BUILT)
