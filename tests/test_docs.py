@@ -1,7 +1,6 @@
 """The manual against the product: its commands parse, its links lead somewhere, its code runs."""
 
 import re
-import shlex
 
 import pytest
 import typer.main
@@ -11,7 +10,7 @@ import speccache
 from speccache.capturing.config_file import load_config
 from speccache.cli import make_app
 from tests.support.caches import REPOSITORY
-from tests.support.docs import PAGES, code_blocks
+from tests.support.docs import PAGES, code_blocks, command_lines
 from tests.support.models import conversations, save_model, save_rows
 
 COMMANDS = typer.main.get_command(make_app()).commands
@@ -19,22 +18,17 @@ COMMANDS = typer.main.get_command(make_app()).commands
 
 @pytest.mark.parametrize("page", [*PAGES, "CONTRIBUTING.md"])
 def test_every_command_config_and_link_is_real(page, tmp_path):
-    for block in code_blocks(page, "sh"):
-        for line in block.replace("\\\n", " ").splitlines():
-            words = shlex.split(line, comments=True)
-            if words[:1] == ["torchrun"]:
-                torchrun.get_args_parser().parse_args(words[1:])
-            for word in words:
-                assert (
-                    not word.startswith(("examples/", "benchmarks/"))
-                    or (REPOSITORY / word).exists()
-                )
-            if "speccache" in words:
-                name, *arguments = words[words.index("speccache") + 1 :]
-                COMMANDS[name].make_context(name, arguments)
+    for words in command_lines(page):
+        if words[:1] == ["torchrun"]:
+            torchrun.get_args_parser().parse_args(words[1:])
+        for word in words:
+            assert not word.startswith(("examples/", "benchmarks/")) or (REPOSITORY / word).exists()
+        if "speccache" in words:
+            name, *arguments = words[words.index("speccache") + 1 :]
+            COMMANDS[name].make_context(name, arguments)
     for block in code_blocks(page, "yaml"):
         (tmp_path / "run.yaml").write_text(block)
-        speccache.CaptureSettings.parse(load_config(tmp_path / "run.yaml"))
+        speccache.CaptureSettings.parse({"out": "cache"} | load_config(tmp_path / "run.yaml"))
     text = (REPOSITORY / page).read_text()
     for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         file = (REPOSITORY / page).parent / link if link else REPOSITORY / page

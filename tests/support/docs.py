@@ -1,4 +1,5 @@
 import re
+import shlex
 import textwrap
 
 from tests.support.caches import REPOSITORY
@@ -9,3 +10,9 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in REPOSITORY.glob("d
 def code_blocks(page, language):
     found = re.findall(rf"(?ms)^ *```{language}\n(.*?)^ *```$", (REPOSITORY / page).read_text())
     return list(map(textwrap.dedent, found))
+
+
+def command_lines(page):
+    """The words of each command in the page's shell blocks."""
+    lines = "".join(code_blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]

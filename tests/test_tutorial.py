@@ -1,0 +1,55 @@
+"""Runs the tutorial's own commands, with a tiny random model in a folder of the hub model's name."""
+
+import contextlib
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+import speccache
+from tests.sglang.servers import LAUNCHER, Server
+from tests.support.commands import run_json
+from tests.support.docs import code_blocks, command_lines
+from tests.support.models import TOKENIZER_SIZE, load_model, make_tokenizer, save_model
+
+PAGE = "docs/tutorial.md"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_, *STEPS, SERVE, BENCHMARK = command_lines(PAGE)  # The first line installs speccache.
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """The JSON result of each step before serving. The tests run in the tutorial's folder."""
+    with contextlib.chdir(tmp_path_factory.mktemp("tutorial")):
+        save_model(MODEL, "qwen3", torch.float32, num_hidden_layers=8, vocab_size=TOKENIZER_SIZE)
+        (script,), (config,) = code_blocks(PAGE, "python"), code_blocks(PAGE, "yaml")
+        exec(script, {})
+        Path("capture.yaml").write_text(config)
+        yield [run_json(*words[1:]) for words in STEPS]
+
+
+def test_the_steps_lead_from_prompts_to_a_draft_that_is_accepted(results):
+    preview, _, dry_run, capture, validation, _, evaluation = results
+    assert (preview["samples"], dry_run["samples"], capture["samples"]) == (2, 92, 92)
+    assert validation["valid"]
+    assert len(evaluation["answers"]) == 8
+    assert evaluation["accept_length"] > 1.05
+
+
+def test_the_cache_holds_the_response_that_transformers_generates(results):
+    row = json.loads(Path("prompts.jsonl").read_text().splitlines()[0])
+    prompt = make_tokenizer()(f"<user>{row['prompt']}<end><assistant>", return_tensors="pt")
+    expected = load_model(MODEL).generate(prompt.input_ids, max_new_tokens=32, do_sample=False)
+    assert speccache.Dataset("cache")[0]["input_ids"].tolist() == expected[0].tolist()
+
+
+@pytest.mark.sglang
+def test_the_served_draft_is_accepted_as_evaluate_says(results):
+    command = shlex.join(SERVE).replace("-m sglang.launch_server", shlex.quote(str(LAUNCHER)))
+    with Server(command, Path.cwd() / "server.log") as server:
+        words = BENCHMARK[1:]
+        words[words.index("--url") + 1] = server.url
+        served = run_json(*words)
+    assert served["accept_length"] == pytest.approx(results[-1]["accept_length"], abs=0.03)
