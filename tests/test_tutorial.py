@@ -1,4 +1,4 @@
-"""Runs the tutorial's own commands, with a tiny random model in a folder of the hub model's name."""
+"""Runs the tutorial's own commands, with a tiny random model saved under the hub model's name."""
 
 import contextlib
 import json

@@ -65,7 +65,7 @@ class ForeignReader(Reader):
             self.cache.omissions.append(Problem(WHOLE_CACHE, cause))
 
     @cached_property
-    def manifest(self) -> Manifest:
+    def manifest(self) -> Manifest:  # type: ignore[override]
         """As far as the files allow. It lists no shard and no file."""
         totals = Totals(
             samples=len(self),
@@ -95,7 +95,7 @@ class ForeignReader(Reader):
         return {name: self.folder.stamp(name)[0] for name in self.cache.files}
 
     @cached_property
-    def digest(self) -> str:
+    def digest(self) -> str:  # type: ignore[override]
         """Of the fields, ids and file sizes. One of the values would take reading them all."""
         meaning = canonical_json([field_meaning(field) for field in self.fields])
         return checksum(meaning, ascii([list(self.cache.ids), self.sizes]).encode())

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import speccache
-from speccache.checks.opening import open_samples
+from speccache.checks.samples import open_samples
 from speccache.foreign.declared import Declared
 from tests.formats.helpers import LAYERS, Listener, assert_same, validate, write_ours, write_peers
 from tests.support.caches import REPOSITORY, same_bits
