@@ -68,3 +68,11 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
     for block in code_blocks(page, "python"):
         exec(block, names)
     assert "speccache" in names
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    text = (REPOSITORY / "docs/architecture.md").read_text()
+    named = re.findall(r"`([\w./-]+(?:\.py|\.md|\.txt|\.toml|/))`", text)
+    roots = [REPOSITORY / folder for folder in ("", "speccache", "producers", "consumers")]
+    assert "reading/shard.py" in named
+    assert [path for path in named if not any((root / path).exists() for root in roots)] == []
