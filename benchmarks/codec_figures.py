@@ -66,7 +66,7 @@ def capture(options: argparse.Namespace, out: Path) -> Path:
 
 
 def slowdown(options: argparse.Namespace, out: Path) -> None:
-    """Capture under each codec. One sample first compiles it."""
+    """Capture with each codec, after one warm-up sample that compiles it."""
     settings = {"model": options.model, "data": options.data}
     for codec in ["raw", *options.codecs.split(",")]:
         if codec != "raw":
@@ -125,7 +125,7 @@ def measure_codec(raw: Path, codec: str, out: Path, shard_tokens: int | None) ->
     # This compiles the codec, or loads it.
     convert_seconds(raw, out / "first", codec=codec, samples="0:1")
     read_speed(out / "first")
-    # Less the time that a conversion takes whatever its size.
+    # Subtract the fixed overhead of a conversion.
     seconds = convert_seconds(raw, out / "all", codec=codec, shard_tokens=shard_tokens)
     seconds -= convert_seconds(raw, out / "again", codec=codec, samples="0:1")
     figures = Figures(codec, shard_bytes(raw) / shard_bytes(out / "all"))
@@ -176,7 +176,7 @@ def baselines(dataset: speccache.Dataset) -> Iterator[Figures]:
 
 
 def noise(dataset: speccache.Dataset, model: str) -> Figures:
-    """Hold the cache against the same forward in float32."""
+    """Compare the cache with the same forward in float32."""
     import transformers
 
     decoder = transformers.AutoModel.from_pretrained(model, dtype=torch.float32).eval()

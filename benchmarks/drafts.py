@@ -109,7 +109,7 @@ class Study:
         answers = speccache.Dataset(self.cache(f"{'policy' if is_external else 'states'}-held-out"))
 
         def run() -> Result:
-            shutil.rmtree(out, ignore_errors=True)  # A part of a run is no timing.
+            shutil.rmtree(out, ignore_errors=True)  # A resumed run would give a wrong timing.
             report = train(TrainSettings.parse(values))
             (out / "checkpoint.pt").unlink()
             return report

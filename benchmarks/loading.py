@@ -76,7 +76,7 @@ def check(cache: Path) -> None:
 
 
 def rates(works: dict[str, Work], size: int, repeats: int, before: Work) -> dict[str, float]:
-    """Return each work's median GB/s. They take turns, so that noise meets all alike."""
+    """Return each work's median GB/s. Runs alternate, so that noise affects all equally."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(repeats):
         for name, work in works.items():

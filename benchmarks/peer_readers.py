@@ -113,7 +113,7 @@ def speculators(cache: speccache.Dataset, folder: Path) -> MakeLoader:
     datasets.Dataset.from_list(rows).with_format("torch").save_to_disk(folder)
 
     def collate(samples: list[dict[str, torch.Tensor]]) -> Any:
-        # Its row has a fixed length. This one is just long enough, which spares it all padding.
+        # Its row has a fixed length. This one is just long enough, so it needs no padding.
         length = sum(len(sample["input_ids"]) for sample in samples)
         return CollateFn(length, _width(cache), len(cache.layers))(samples)
 

@@ -43,7 +43,7 @@ def write_conversations(path: Path, count: int, turns: list[int]) -> Path:
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
-    """Workers count once they have ended."""
+    """A worker's CPU time is included once it has exited."""
     before = sum(os.times()[:4])
     work()
     return sum(os.times()[:4]) - before

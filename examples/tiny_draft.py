@@ -1,4 +1,4 @@
-"""The model of the training examples: one matrix from a token's layers to the target's guess."""
+"""The training examples' model: one matrix from a token's layers to the target's prediction."""
 
 import torch
 from torch.nn import functional

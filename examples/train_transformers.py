@@ -12,7 +12,7 @@ import speccache
 
 class CacheTrainer(Trainer):
     def get_train_dataloader(self) -> Any:
-        # Not passed through accelerate, which would deal each rank's batches out a second time.
+        # Not passed through accelerate, which would shard each rank's batches a second time.
         assert isinstance(self.train_dataset, speccache.Dataset)
         return speccache.Loader(
             self.train_dataset,

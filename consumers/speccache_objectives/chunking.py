@@ -17,9 +17,9 @@ def map_chunks(
 ) -> tuple[torch.Tensor, ...]:
     """Call `function` on chunks of `tensors` along `dim`, and join its results along it.
 
-    What it computes on the way is dropped, and computed again in the backward pass, unless one
-    chunk is all. A negative `dim` is resolved once, on the first tensor: -2 of `[B, S, H]` is
-    also the S of `[B, S]`.
+    With more than one chunk, activation checkpointing recomputes each in the backward pass.
+    A negative `dim` is resolved once, on the first tensor: -2 of `[B, S, H]` is also the S of
+    `[B, S]`.
     """
     require_whole("chunk_tokens", chunk_tokens, 1)
     shapes = [tuple(tensor.shape) for tensor in tensors]

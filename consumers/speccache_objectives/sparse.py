@@ -85,10 +85,10 @@ class SparseTVD(Objective):
 def _best_columns(logits: torch.Tensor, token_ids: torch.Tensor, k: int) -> torch.Tensor:
     """Return the k best columns in order, with ties going to the lower token id.
 
-    `topk` alone breaks ties anyhow, and 16-bit logits tie often.
+    `topk` alone breaks ties in no defined order, and 16-bit logits tie often.
     """
     last = logits.topk(k).values[:, -1:]
-    # DraftColumns above the last value come first, then its ties by id, then the rest.
+    # Columns above the last value come first, then its ties by id, then the rest.
     priority = torch.where(logits == last, -token_ids.float(), (logits - last) * torch.inf)
     columns = priority.topk(k).indices
     columns = columns.gather(-1, token_ids[columns].argsort(-1))

@@ -8,5 +8,5 @@ dtype: bf16
 max-length: 4096
 fsdp: 64
 ep: 64
-# Loading 744 billion weights from shared storage can keep the ranks apart for long.
+# Loading 744 billion weights from shared storage can make ranks wait long for each other.
 stall-timeout: 3600

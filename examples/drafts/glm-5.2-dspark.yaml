@@ -24,5 +24,5 @@ warmup-steps: 800
 decay-steps: 20000
 max-steps: 20000
 save-every: 1000
-# 1.7 billion trained weights: their masters, gradients and moments take 27 GB for each rank.
+# 1.7 billion trained weights: master copies, gradients and moments take 27 GB for each rank.
 offload: true

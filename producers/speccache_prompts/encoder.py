@@ -19,7 +19,7 @@ _SPARE_TOKENS = 256
 
 
 class Encoder:
-    """A fast tokenizer's backend or a slow tokenizer, behind one face."""
+    """A fast tokenizer's backend or a slow tokenizer, behind one interface."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Encoder:
         }
         every = "\0".join(self.added.values())
         normalizes = self._fast and _changes_text(tokenizer.normalizer)
-        #: Tokens that a text is cut at before all else, so that no merge reaches across them.
+        #: The added tokens at which the tokenizer splits a text first, so no merge crosses one.
         self.barriers = {
             number: text
             for number, text in self.added.items()
@@ -130,18 +130,18 @@ class GrowingText:
         if joint[: len(prompt_ids)] == prompt_ids:
             return joint[len(prompt_ids) :]
         # A merge spans the boundary, which a model cannot do: its prompt is already tokens.
-        # Encoded alone, `text` may gain a leading space, so it is also tried behind a lead-in.
+        # Encoded alone, `text` may gain a leading space, so it is also tried after a prefix.
         encoder = self._encoder
         text = encoder.clip(text, self._max_length)
         shared = max(common_length(joint, prompt_ids) - 1, 0)
         wanted = encoder.decode(joint[shared:])
-        for lead in ("", "\n", *list(encoder.barriers.values())[:1], "\0"):
-            lead_ids, ids = encoder.encode(lead), encoder.encode(lead + text)
-            if ids[: len(lead_ids)] == lead_ids:
-                written = encoder.decode(prompt_ids[shared:] + ids[len(lead_ids) :])
+        for prefix in ("", "\n", *list(encoder.barriers.values())[:1], "\0"):
+            prefix_ids, ids = encoder.encode(prefix), encoder.encode(prefix + text)
+            if ids[: len(prefix_ids)] == prefix_ids:
+                written = encoder.decode(prompt_ids[shared:] + ids[len(prefix_ids) :])
                 clipped = self._max_length is not None and len(joint) > self._max_length
                 if written == wanted or (clipped and written[:256] == wanted[:256]):
-                    return ids[len(lead_ids) :]
+                    return ids[len(prefix_ids) :]
         raise BadRow("the tokenizer cannot part the answer from the generation prompt")
 
 

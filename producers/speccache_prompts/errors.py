@@ -13,7 +13,7 @@ class BadRow(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
+    """Return the first line of another library's error message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 

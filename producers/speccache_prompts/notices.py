@@ -1,4 +1,4 @@
-"""What can happen to a row that is kept, and that its owner should hear of."""
+"""The warnings about rows that are kept."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""One row in, its samples or its reject out. This is all that a worker process does."""
+"""Turns each row into samples or a reject. This is all that a worker process does."""
 
 import functools
 import hashlib
@@ -42,9 +42,9 @@ class Outcome:
     samples_cut: int = 0
     #: What was not read: its kind, such as "column", and its name.
     unread: set[tuple[str, str]] = field(default_factory=set)
-    #: Of the template, which is looked at when the first conversation comes.
+    #: Warnings about the template, which is probed when the first conversation arrives.
     warnings: tuple[str, ...] = ()
-    #: Of a rejected row: see `BadRow`.
+    #: The `BadRow.remedy` of a rejected row.
     remedy: str = ""
 
 
@@ -123,7 +123,7 @@ class Preparer:
         return outcome
 
     def _turns(self, script: Script, number: int, source: str, outcome: Outcome) -> list[Prompt]:
-        """Plan a prompt for each answer. Rendering the stand-ins finds a row's errors early."""
+        """Plan a prompt for each answer. Rendering placeholders finds a row's errors early."""
         limit, prompts = self._settings.max_length, list[Prompt]()
         for turn, part in enumerate(script.turns(), 1):
             (tokens,) = self._samples(part.with_stand_ins(), outcome).values()
@@ -210,7 +210,7 @@ class Preparer:
         return ids.astype(np.int32)
 
     def _checked(self, tokens: Tokens) -> Tokens:
-        """Cut to the maximum length, and count again."""
+        """Truncate to the maximum length, and check that enough tokens are still supervised."""
         limit, least = self._settings.max_length, self._settings.min_supervised_tokens
         ids, mask = self._in_vocabulary(tokens.ids[:limit]), tokens.mask[:limit]
         supervised = int(mask.sum())
@@ -239,7 +239,7 @@ def _column_label(columns: Keys, *names: str) -> str:
 
 
 def label(text: str) -> str:
-    """Make text fit a cache's records. Long texts that differ still do."""
+    """Shorten text to fit a cache's records. A hash keeps different long texts distinct."""
     text = text.encode(errors="backslashreplace").decode()
     if len(text) <= _MAX_LABEL:
         return text

@@ -168,6 +168,6 @@ class ConversationSource(PromptSource):
             yield from map_in_workers(prepare, itertools.chain([following], batches), num_workers)
 
     def _default_workers(self) -> int:
-        """Each worker holds a tokenizer, so the memory for more is the user's to give."""
+        """Each worker holds a tokenizer in memory, so more than a few need --workers."""
         large = self.tokenizer is not None and self.tokenizer.size > _LARGE_VOCABULARY
         return min(available_cores(), 2 if large else 4)

@@ -58,7 +58,7 @@ def raw_rows(logits: torch.Tensor, top_k: int) -> Rows:
 def best_first(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the ids and float32 values of each row's best. A tie goes to the lower id.
 
-    torch.topk breaks ties as it likes, and bf16 logits are full of them. So it only shortlists.
+    torch.topk is not deterministic on ties, which bf16 logits are full of, so it only shortlists.
     """
     if count + _SPARE_CANDIDATES >= logits.shape[-1]:
         ids = logits.argsort(descending=True, stable=True)[:, :count]

@@ -7,7 +7,7 @@ import pytest
 
 import speccache
 from speccache_prompts import source
-from speccache_prompts.rows import parse
+from speccache_prompts.rows import flags
 from tests.support.caches import files_of
 from tests.support.models import conversations, save_model, save_rows
 
@@ -53,7 +53,7 @@ def as_before(patch):
         del self.origin["row_parser"]
 
     patch.setattr(source.ConversationSource, "__init__", without_version)
-    patch.setattr(parse, "_check_outcome", lambda columns: "")
+    patch.setattr(flags, "outcome", lambda keys, owner: "")
 
 
 @pytest.mark.parametrize("prepared", [True, False])

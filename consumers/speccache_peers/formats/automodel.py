@@ -52,7 +52,7 @@ _PLAIN_HEAD = re.compile(
 )
 _MAX_SAMPLES = 20_000_000
 _MAX_SHARDS = 1_000_000
-_GLANCE_ROWS = 256
+_PROBED_ROWS = 256
 _LONG_RUN = 16
 
 
@@ -89,7 +89,7 @@ def recognizes(folder: ForeignFolder) -> bool:
     )
 
 
-class Cache(ForeignCache):
+class AutomodelCache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         self._manifest = manifest = _read_manifest(folder)
@@ -169,8 +169,8 @@ class Cache(ForeignCache):
         """Return the padded tokens of the first samples that can be read, of any shard size."""
         rows: list[dict[str, torch.Tensor]] = []
         size, count = self._manifest.shard_size, len(self.ids)
-        for start in range(0, count, size)[:_GLANCE_ROWS]:
-            stop = min(start + size, count, start + _GLANCE_ROWS - len(rows))
+        for start in range(0, count, size)[:_PROBED_ROWS]:
+            stop = min(start + size, count, start + _PROBED_ROWS - len(rows))
             if stop == start:
                 break
             with (

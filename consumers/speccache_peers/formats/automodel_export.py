@@ -18,7 +18,7 @@ _DEFAULT_DRAFT_SIZE = 32_000
 _NO_TEMPLATE = hashlib.sha256(b"").hexdigest()
 
 
-class _Sharded(Export):
+class _AutomodelExport(Export):
     keeps = ("loss_mask", "head")
     #: The dtype and shape of one row of a shard, by key.
     _row: dict[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -69,7 +69,7 @@ class _Sharded(Export):
         """Return a sample's row by key. Where a tensor ends early, the rest is zero."""
 
     @abstractmethod
-    def _closing_parts(self, manifest: dict[str, Any]) -> Iterator[Part]: ...
+    def _final_parts(self, manifest: dict[str, Any]) -> Iterator[Part]: ...
 
     def _stated(self, name: str) -> Any:
         """Return a setting of the capture, or None if the parts of a merged cache differ in it."""
@@ -91,7 +91,7 @@ class _Sharded(Export):
         size = min(count, max(1, writing.SHARD_BYTES // self._row_bytes))
         shards = [range(start, min(start + size, count)) for start in range(0, count, size)]
         yield from writing.shard_parts(self.source, shards, shard_name, self._write_shard)
-        yield from self._closing_parts(
+        yield from self._final_parts(
             {
                 "target_model": self._model,
                 "target_vocab_size": self._target.vocab_size,
@@ -113,7 +113,7 @@ class _Sharded(Export):
                 writer.write(key, row, values)
 
 
-class DSpark(_Sharded):
+class AutomodelDSparkExport(_AutomodelExport):
     options = ("model_name", "seq_length")
 
     def __init__(self, source: ExportSource) -> None:
@@ -143,7 +143,7 @@ class DSpark(_Sharded):
             **{key: sample[name] for name, key in KEYS.items()},
         }
 
-    def _closing_parts(self, manifest: dict[str, Any]) -> Iterator[Part]:
+    def _final_parts(self, manifest: dict[str, Any]) -> Iterator[Part]:
         source, target = self.source, self._target
         yield Part(WEIGHTS, self._write_weights)
         layers = [target.num_layers - 1 if n == "final" else n for n in source.dataset.layers]
@@ -172,7 +172,7 @@ class DSpark(_Sharded):
         TensorWriter.write_all(stream, matrices, self._dtype)
 
 
-class Eagle3(_Sharded):
+class AutomodelEagle3Export(_AutomodelExport):
     options = ("model_name", "seq_length", "draft_vocab_size", "top_k")
 
     def __init__(self, source: ExportSource) -> None:
@@ -238,7 +238,7 @@ class Eagle3(_Sharded):
             row["target_probs_values"] = values.float() / values.float().sum(-1, keepdim=True)
         return row
 
-    def _closing_parts(self, manifest: dict[str, Any]) -> Iterator[Part]:
+    def _final_parts(self, manifest: dict[str, Any]) -> Iterator[Part]:
         yield Part("target_embeddings.safetensors", self._write_embedding)
         members = {
             "format_version": 2,

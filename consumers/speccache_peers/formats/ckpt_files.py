@@ -11,7 +11,7 @@ import torch
 
 from speccache.plugin import ForeignFolder, Problem
 from speccache_peers.formats.reading import (
-    GLANCE_FILES,
+    PROBED_FILES,
     UnknownKindError,
     first_readable,
     gap_problem,
@@ -58,7 +58,7 @@ def _writer_of(folder: ForeignFolder) -> str | None:
     names = sorted(filter(_DATA_FILE.fullmatch, folder.glance))
     if not names:
         return "angelslim" if any(map(_RANK_FILE.fullmatch, folder.glance)) else None
-    for path in (folder.path / name for name in names[:GLANCE_FILES]):
+    for path in (folder.path / name for name in names[:PROBED_FILES]):
         if starts_with_any_of(path, b"target_hiddens"):
             return "angelslim"
         if path.suffix == ".gz" or starts_with_any_of(path, b"aux_hidden", b"hidden_states"):
@@ -68,7 +68,7 @@ def _writer_of(folder: ForeignFolder) -> str | None:
     return "specforge"
 
 
-class Cache(TorchFilesCache):
+class CkptFilesCache(TorchFilesCache):
     other_keys = ("attention_mask",)
 
     def __init__(self, folder: ForeignFolder) -> None:

@@ -78,7 +78,7 @@ def _token_bytes(layers: int, width: int) -> dict[str, int]:
     return {name: dtype.itemsize * widths.get(name, 1) for name, dtype in _BLOCKS.items()}
 
 
-class Cache(ForeignCache):
+class DeepSpecCache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         if not (folder.path / _MANIFEST).exists():
@@ -153,7 +153,7 @@ class Cache(ForeignCache):
                 ):
                     raise truncated
                 values[key] = block
-        # DeepSpec stores no padding, so as a rule this mask says nothing.
+        # DeepSpec stores no padding, so this mask is normally all ones.
         if not values.pop("attention_mask").all():
             self.unread.add("attention_mask")
         if "aux_hidden" in values:
@@ -161,7 +161,7 @@ class Cache(ForeignCache):
         return values | token_fields(name, values["input_ids"][:, 0], values["loss_mask"][:, 0])
 
 
-class Exporter(Export):
+class DeepSpecExport(Export):
     options = ("model_name",)
 
     def __init__(self, source: ExportSource) -> None:

@@ -45,7 +45,7 @@ _NUMBERED = re.compile(r"data_([0-9]{1,12})\.parquet")
 # The columns of ids and of values.
 PACKED = ("bytepacked_indices", "compressed_logprobs")
 _PLAIN = ("token_ids", "top_values")
-_GLANCE_ROWS = 64
+_PROBED_ROWS = 64
 
 
 def shard_name(number: int) -> str:
@@ -76,7 +76,7 @@ def _parse_yaml(text: str) -> Any:
         raise ValueError(" ".join(str(error).split())) from None
 
 
-class Cache(ForeignCache):
+class DistillKitCache(ForeignCache):
     prefers_order = True
 
     def __init__(self, folder: ForeignFolder) -> None:
@@ -109,7 +109,7 @@ class Cache(ForeignCache):
 
     def _check_pad_id(self) -> None:
         endings: Counter[int] = Counter()
-        for sample in range(min(len(self.ids), _GLANCE_ROWS)):
+        for sample in range(min(len(self.ids), _PROBED_ROWS)):
             with contextlib.suppress(DamagedFileError):
                 endings.update(self._ids(sample)[-1:].tolist())
         seen = "".join(
@@ -199,7 +199,7 @@ class Cache(ForeignCache):
     ) -> Mapping[str, torch.Tensor]:
         name, *_ = location = self._locate(sample)
         ids = self._ids(sample)
-        length = len(ids) - bool(len(ids) > 1 and ids[-1] == self._pad_id)
+        length = len(ids) - 1 if len(ids) > 1 and ids[-1] == self._pad_id else len(ids)
         values = token_fields(name, torch.from_numpy(ids), None)
         if names:
             topk_ids, logprobs = self._decode(name, self._values.row(*location))

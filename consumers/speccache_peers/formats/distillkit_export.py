@@ -19,7 +19,7 @@ _SCHEMA = pa.schema({"input_ids": pa.list_(pa.uint64()), PACKED[1]: _BYTES, PACK
 _ROW_GROUP_BYTES = 4 << 20
 
 
-class Exporter(Export):
+class DistillKitExport(Export):
     keeps = ()
 
     def __init__(self, source: ExportSource) -> None:

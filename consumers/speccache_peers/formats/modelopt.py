@@ -40,7 +40,7 @@ def recognizes(folder: ForeignFolder) -> bool:
     )
 
 
-class Cache(TorchFilesCache):
+class ModelOptCache(TorchFilesCache):
     other_keys = (_PRENORM,)
 
     def __init__(self, folder: ForeignFolder) -> None:
@@ -111,7 +111,7 @@ def _flag(file: SampleFile) -> bool | None:
     return None if flag is None else bool(flag)
 
 
-class Exporter(Export):
+class ModelOptExport(Export):
     keeps = ("loss_mask", "ids")
 
     def __init__(self, source: ExportSource) -> None:

@@ -17,9 +17,9 @@ from speccache_peers.formats.reading import first_files, require_files, topk_fie
 from speccache_peers.formats.sparse_decoding import DecodedDump, open_shard
 
 _SUFFIXES = (".jsonl", ".jsonl.gz")
-_GLANCE_CHARACTERS = 1 << 22
+_PROBED_CHARACTERS = 1 << 22
 _SHARD_SLOTS = 1 << 25
-_BYTES_A_SLOT = 10
+_BYTES_PER_SLOT = 10
 
 
 def recognizes(folder: ForeignFolder) -> bool:
@@ -32,14 +32,14 @@ def _mentions_a_policy(path: Path) -> bool:
         if path.is_file():
             with path.open("rb") as file:
                 stream = open_text(open_shard(file), escape_bad_bytes=True)
-                while len(text) < _GLANCE_CHARACTERS and (more := stream.read(len(text) + 4096)):
+                while len(text) < _PROBED_CHARACTERS and (more := stream.read(len(text) + 4096)):
                     text += more
                     if '"topk_tok"' in text or '"topk_lp"' in text:
                         return True
     return False
 
 
-class Cache(ForeignCache):
+class ModelOptSparseCache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         self.files = found = folder.find(*_SUFFIXES)
@@ -98,7 +98,7 @@ class Cache(ForeignCache):
         return {name: torch.from_numpy(array)[tokens] for name, array in arrays.items()}
 
 
-class Exporter(Export):
+class ModelOptSparseExport(Export):
     keeps = ("loss_mask", "ids", "sources")
 
     def __init__(self, source: ExportSource) -> None:
@@ -135,7 +135,7 @@ class Exporter(Export):
                 self.warnings.append(f"A record has one answer: {count:,} samples {what}.")
 
     def planned_bytes(self) -> int:
-        return self.supervised_tokens * self._width * _BYTES_A_SLOT
+        return self.supervised_tokens * self._width * _BYTES_PER_SLOT
 
     def parts(self) -> Iterator[Part]:
         slots = self.source.supervised_counts * self._width

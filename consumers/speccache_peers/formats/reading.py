@@ -25,9 +25,9 @@ FLOAT_TYPES: dict[torch.dtype, FloatType] = {
     torch.float32: "float32",
 }
 _MAX_DOCUMENT_CHARACTERS = 1 << 26
-_MOST_TRIES = 64
+_MAX_TRIES = 64
 #: A format is recognised by at most this many of a folder's files.
-GLANCE_FILES = 20
+PROBED_FILES = 20
 _VOCABULARY_FILE = re.compile(r"(.*/)?((d2t|t2d)(-[0-9]+)?\.(pt|npy)|vocab_mapping\.pt)")
 # These pydantic errors mean a document of another tool or version, and not a corrupt value.
 _OTHER_SCHEMA = ("missing", "literal_error", "model_type")
@@ -86,7 +86,7 @@ def require_file(folder: Path, name: str) -> Path:
 
 
 def first_files(folder: ForeignFolder, *suffixes: str) -> list[str]:
-    return [name for name in folder.glance if name.endswith(suffixes)][:GLANCE_FILES]
+    return [name for name in folder.glance if name.endswith(suffixes)][:PROBED_FILES]
 
 
 def vocabulary_files(folder: ForeignFolder) -> list[str]:
@@ -138,7 +138,7 @@ def require_files(folder: ForeignFolder, found: Sequence[str] | bool, what: str)
 def first_readable(folder: ForeignFolder, count: int, read: Callable[[int], Result]) -> Result:
     """Read a sample that shows the cache's shapes. A damaged one must not hide the others."""
     problems, unknown = [], None
-    for sample in range(0, count, -(-count // _MOST_TRIES)):
+    for sample in range(0, count, -(-count // _MAX_TRIES)):
         try:
             return read(sample)
         except UnknownKindError as error:

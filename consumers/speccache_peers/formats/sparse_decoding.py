@@ -143,7 +143,7 @@ def _decode(folder: ForeignFolder, shards: Sequence[str], out: Path) -> None:
                 cause = f"is truncated; its first {len(found.ids):,} records are kept"
                 found.damaged_shards.append((name, cause))
             except (gzip.BadGzipFile, zlib.error, UnicodeError, DamagedFileError) as error:
-                # A failed check does not tell which bytes are wrong, so no record is trusted.
+                # A failed checksum does not tell which bytes are corrupt, so no record is trusted.
                 cause = (
                     error.cause if isinstance(error, DamagedFileError) else f"is damaged ({error})"
                 )

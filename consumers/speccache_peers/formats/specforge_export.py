@@ -1,4 +1,4 @@
-"""Writing SpecForge's offline features: a `.ckpt` file for each sample."""
+"""Exports SpecForge's offline features: a `.ckpt` file for each sample."""
 
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -9,10 +9,10 @@ from speccache.plugin import Export, ExportSource, Part
 from speccache_peers.formats import writing
 from speccache_peers.formats.ckpt_files import SPECFORGE_KEYS
 
-_FILES_IN_A_FOLDER = 2000
+_FILES_PER_FOLDER = 2000
 
 
-class Exporter(Export):
+class SpecForgeExport(Export):
     options = ("draft_vocab_size",)
 
     def __init__(self, source: ExportSource) -> None:
@@ -46,8 +46,8 @@ class Exporter(Export):
     def parts(self) -> Iterator[Part]:
         paths = []
         for sample in range(len(self.source)):
-            first = sample - sample % _FILES_IN_A_FOLDER
-            paths.append(f"rows_{first}-{first + _FILES_IN_A_FOLDER}/data_{sample}.ckpt")
+            first = sample - sample % _FILES_PER_FOLDER
+            paths.append(f"rows_{first}-{first + _FILES_PER_FOLDER}/data_{sample}.ckpt")
         yield from writing.sample_parts(self.source, paths, self._write_sample)
         if self._draft_size:
             yield Part("vocab_mapping/vocab_mapping.pt", self._write_vocabulary)

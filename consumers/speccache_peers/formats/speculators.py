@@ -83,7 +83,7 @@ def _is_flat_list(kind: Any) -> bool:
     return bool(is_list and pa.types.is_primitive(kind.value_type))
 
 
-class Cache(ForeignCache):
+class SpeculatorsCache(ForeignCache):
     def __init__(self, folder: ForeignFolder) -> None:
         super().__init__(folder)
         has_table = recognizes(folder) or (folder.path / _STATE).exists()
@@ -198,7 +198,7 @@ class Cache(ForeignCache):
         return rows
 
 
-class Exporter(Export):
+class SpeculatorsExport(Export):
     options = ("draft_vocab_size",)
 
     def __init__(self, source: ExportSource) -> None:

@@ -28,10 +28,10 @@ from speccache_peers.formats.reading import (
 from speccache_peers.layouts.layers import Layer
 
 _PIECE_BYTES = 1 << 20
-_MOST_LAYERS = 64
+_MAX_LAYERS = 64
 _COUNTED_ROWS = 256
 # Standard deviations of the agreement by chance. One is at most 1 / sqrt(channels compared).
-_CHANCE_SPREADS = 4
+_CHANCE_DEVIATIONS = 4
 
 
 class SampleFile:
@@ -186,15 +186,15 @@ def _contradicting_count(states: torch.Tensor, declared: int) -> int | None:
     signs, width = (rows - rows.median(0).values).sign(), rows.shape[1]
     agreement = {
         count: float((signs[:, : -width // count] * signs[:, width // count :]).mean())
-        for count in range(2, _MOST_LAYERS + 1)
+        for count in range(2, _MAX_LAYERS + 1)
         if width % count == 0
     }
     best = max(agreement, key=lambda count: agreement[count], default=declared)
     margin = agreement.get(best, 0) - agreement.get(declared, 0)
-    chance = _CHANCE_SPREADS / (width / 2) ** 0.5
-    # A true count's multiples show nothing, and its divisors less than itself.
-    is_plain = agreement.get(best, 0) > chance if best % declared == 0 else margin > chance
-    return best if best != declared and is_plain else None
+    chance = _CHANCE_DEVIATIONS / (width / 2) ** 0.5
+    # Multiples of the true count show no correlation, and its divisors a weaker one.
+    is_significant = agreement.get(best, 0) > chance if best % declared == 0 else margin > chance
+    return best if best != declared and is_significant else None
 
 
 def _load(path: Path, name: str, whole: bool) -> Any:

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 256
 
 
 @dataclass(eq=False, kw_only=True)
-class _Padded(FixedLength):
+class _AutomodelLayout(FixedLength):
     pad_id: int | None = None
 
     def __post_init__(self) -> None:
@@ -34,7 +34,7 @@ class _Padded(FixedLength):
 
 
 @dataclass(eq=False, kw_only=True)
-class DSpark(_Padded):
+class AutomodelDSparkLayout(_AutomodelLayout):
     def __post_init__(self) -> None:
         super().__post_init__()
         layers, target = self.dataset.layers, self.dataset.manifest.target
@@ -55,7 +55,7 @@ class DSpark(_Padded):
 
 
 @dataclass(eq=False, kw_only=True)
-class Eagle3(_Padded):
+class AutomodelEagle3Layout(_AutomodelLayout):
     """Row t has the layers of token t, and the id, mask and distribution of token t + 1."""
 
     selected_token_ids: Sequence[int] | torch.Tensor | None = None

@@ -10,7 +10,7 @@ from speccache_peers.layouts.rows import Tensors, real_tokens
 
 
 @dataclass(eq=False, kw_only=True)
-class DeepSpec(Layout):
+class DeepSpecLayout(Layout):
     def __post_init__(self) -> None:
         self.require("aux_hidden", "last_hidden")
         require_numbered(self)

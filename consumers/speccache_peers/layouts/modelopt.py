@@ -20,7 +20,7 @@ _NESTED = ("base_model_hidden_states", "aux_hidden_states")
 
 
 @dataclass(eq=False, kw_only=True)
-class HiddenStates(FixedLength):
+class ModelOptLayout(FixedLength):
     #: A sample that is cut keeps the label of its last token.
     lookahead: ClassVar[int] = 1
 
@@ -55,7 +55,7 @@ class HiddenStates(FixedLength):
 
 
 @dataclass(eq=False, kw_only=True)
-class SparsePolicy(FixedLength):
+class ModelOptSparseLayout(FixedLength):
     """Row t is the distribution that token t was drawn from."""
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from speccache_peers.layouts.rows import Tensors, choose_pad_id, real_tokens
 
 
 @dataclass(eq=False, kw_only=True)
-class Routes(Layout):
+class NemoRLLayout(Layout):
     pad_id: int | None = None
 
     def __post_init__(self) -> None:

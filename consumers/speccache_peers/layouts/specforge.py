@@ -8,7 +8,7 @@ from speccache_peers.layouts.rows import Tensors, last_tokens, real_tokens
 
 
 @dataclass(eq=False, kw_only=True)
-class Eagle3(Layout):
+class SpecForgeEagle3Layout(Layout):
     def __post_init__(self) -> None:
         self.require("aux_hidden", "last_hidden")
         require_three(self)
@@ -28,7 +28,7 @@ class Eagle3(Layout):
 
 
 @dataclass(eq=False, kw_only=True)
-class DFlash(Layout):
+class SpecForgeDFlashLayout(Layout):
     check_masks: bool = True
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class DFlash(Layout):
 
 
 @dataclass(eq=False, kw_only=True)
-class DSpark(DFlash):
+class SpecForgeDSparkLayout(SpecForgeDFlashLayout):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("last_hidden")

@@ -12,7 +12,7 @@ from speccache_peers.layouts.rows import Tensors
 
 
 @dataclass(eq=False, kw_only=True)
-class Unshifted(Layout):
+class SpeculatorsLayout(Layout):
     """For DFlash and DSpark."""
 
     packed: ClassVar[bool] = True
@@ -56,7 +56,7 @@ class Unshifted(Layout):
 
 
 @dataclass(eq=False, kw_only=True)
-class Eagle3(Unshifted):
+class SpeculatorsEagle3Layout(SpeculatorsLayout):
     """For EAGLE-3 and P-EAGLE: a row has the layers of token t, and the rest of token t + 1."""
 
     lookahead: ClassVar[int] = 1
@@ -74,7 +74,7 @@ def _drop_one_each(tokens: torch.Tensor, lengths: list[int], *, first: bool) -> 
     size = tokens[0].nbytes
     source = target = 0
     for length in lengths:
-        start, kept = source + first * size, (length - 1) * size
+        start, kept = source + (size if first else 0), (length - 1) * size
         if start != target:
             memory[target : target + kept] = memory[start : start + kept]
         source, target = source + length * size, target + kept

@@ -17,7 +17,7 @@ _ANSWER, _THOUGHT, _TOOL, _CALL_ID = "Zq7answer", "Zq7thought", "Zq7tool", "Zq7c
 
 
 class AnswerParser:
-    """Learns the delimiters from the text that the template gives made-up answers."""
+    """Learns the delimiters from the text that the template gives probe answers."""
 
     def __init__(self, profile: TemplateProfile, encoder: Encoder, tools: Tools) -> None:
         self._profile = profile

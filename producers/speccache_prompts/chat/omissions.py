@@ -1,4 +1,4 @@
-"""What a template left out of the text, or prints a second time."""
+"""Detects what a template leaves out of the text, or prints a second time."""
 
 import itertools
 import json

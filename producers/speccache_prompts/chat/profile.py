@@ -1,4 +1,4 @@
-"""How a template takes messages and ends answers, learnt by rendering made-up conversations."""
+"""Learns how a template takes messages and ends answers, by rendering probe conversations."""
 
 import re
 from dataclasses import dataclass, replace
@@ -162,7 +162,7 @@ class TemplateProfile:
         try:
             return "Zq7tool" in (text := self.prompt([QUESTION], _TOOLS)) or "look_up" in text
         except BadRow:
-            return True  # It tried to.
+            return True  # The template failed on the tools, so it reads them.
 
     @cached_property
     def prints_parallel_calls(self) -> bool:

@@ -1,4 +1,4 @@
-"""A conversation's samples: as few as keep every answer behind the tokens it is served with."""
+"""Builds the fewest samples in which each answer follows the prompt that a server would send."""
 
 import itertools
 from array import array
@@ -15,7 +15,7 @@ from speccache_prompts.chat.omissions import (
 )
 from speccache_prompts.chat.profile import TemplateProfile
 from speccache_prompts.chat.template import Spans
-from speccache_prompts.chat.turns import Turn, TurnRenderer
+from speccache_prompts.chat.turns import RenderedTurn, TurnRenderer
 from speccache_prompts.encoder import Encoder, GrowingText, Ids, common_length
 from speccache_prompts.errors import USE_GENERATE, BadRow
 from speccache_prompts.notices import Notice
@@ -25,9 +25,9 @@ from speccache_prompts.rows.tokens import Tokens
 
 
 @dataclass
-class _Sample:
+class _PartialSample:
     ids: Ids
-    last: Turn
+    last: RenderedTurn
     supervised: Spans = field(default_factory=list)
     trailer: Ids = field(default_factory=lambda: array("i"))
 
@@ -53,7 +53,7 @@ class SampleBuilder:
         answers = [i for i, message in enumerate(messages) if message.role == "assistant"]
         indices = self._supervised(messages, answers, notices)
         text = GrowingText(self.encoder, self.max_length)
-        samples: list[_Sample] = []
+        samples: list[_PartialSample] = []
         skipped = "the tool calls"
         for turn in TurnRenderer(self.profile, messages, conversation.tools).at(indices):
             answer = messages[turn.index]
@@ -82,7 +82,7 @@ class SampleBuilder:
                 samples[-1].last = turn
                 self._add_answer(samples[-1], prompt_ids, text)
             elif not (full and samples):
-                samples.append(_Sample(prompt_ids, turn))
+                samples.append(_PartialSample(prompt_ids, turn))
                 self._add_answer(samples[-1], prompt_ids, text)
             # A new question may shorten the history once, but after that it only grows.
             if full and messages[turn.index - 1].role == "user":
@@ -174,7 +174,7 @@ class SampleBuilder:
             notices.add(Notice.EMPTY_ANSWER)
         return indices
 
-    def _add_answer(self, sample: _Sample, prompt_ids: Ids, text: GrowingText) -> None:
+    def _add_answer(self, sample: _PartialSample, prompt_ids: Ids, text: GrowingText) -> None:
         turn = sample.last
         ids = text.continuation(turn.prompt, prompt_ids, turn.completion)
         sample.ids, sample.trailer = prompt_ids + ids, array("i")
@@ -204,7 +204,7 @@ class SampleBuilder:
                 at = max(at, token_at(end, round_up=(start, end) in turn.masked))
         sample.supervised.append((at, len(sample.ids)))
 
-    def _as_served(self, turn: Turn, answer: Message, lost: set[Notice]) -> Turn:
+    def _as_served(self, turn: RenderedTurn, answer: Message, lost: set[Notice]) -> RenderedTurn:
         """Apply --mask-reasoning, and move a prefill from the completion to the prompt."""
         if self.mask_reasoning:
             printed = Notice.LOST_REASONING not in lost
@@ -239,6 +239,6 @@ def _with_call_ids(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _keeps_anything(turn: Turn, answer: Message) -> bool:
+def _keeps_anything(turn: RenderedTurn, answer: Message) -> bool:
     """An answer that lost its only content would teach the draft to stop at once."""
     return bool(answer.content.strip()) or any(c.name in turn.completion for c in answer.calls)

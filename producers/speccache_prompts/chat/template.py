@@ -74,7 +74,7 @@ class Template:
 
     @cached_property
     def _pinned_source(self) -> str:
-        """The source behind a macro that hides the clock. A template takes no function."""
+        """Prepend a macro that fixes the date, since a template cannot be passed a function."""
         if self.date is None or not self.uses_date:
             return self.source
         used = set(re.findall(r"%[-_^]?[a-zA-Z]", self.source + json.dumps(dict(self.variables))))

@@ -1,4 +1,4 @@
-"""Each answer as it is served: the prompt that the target gets, and the text that it writes."""
+"""Renders each answer as it is served: the target's prompt, and the text that it generates."""
 
 import itertools
 import re
@@ -16,23 +16,23 @@ from speccache_prompts.rows.think_tags import CLOSE_THINK, OPEN_THINK, with_text
 # Up to this many answers, rendering each one's whole history costs no more than the short cut.
 _FEW_ANSWERS = 4
 _EMPTY_THINK = re.compile(rf"\s*{OPEN_THINK}(?=\s*{CLOSE_THINK})")
-# Rendered within an answer, to find where the template puts that position.
+# RenderedText within an answer, to find where the template puts that position.
 _MARK = "Zq7mark{}Zq7"
 _ANY_MARK = re.compile(_MARK.format(r"(\d+)"))
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedText:
     """What a template writes for an answer after the generation prompt."""
 
     text: str
-    #: The stretches of `text` that lie outside the template's generation tags.
+    #: The spans of `text` that lie outside the template's generation tags.
     untagged: Spans = field(default_factory=list)
     notices: tuple[Notice, ...] = ()
 
 
 @dataclass(frozen=True)
-class Turn:
+class RenderedTurn:
     #: The answer's position among the messages.
     index: int
     prompt: str
@@ -57,7 +57,7 @@ class TurnRenderer:
         self._tools = tools
         self._formatted = [profile.format(message) for message in messages]
 
-    def at(self, indices: list[int]) -> Iterator[Turn]:
+    def at(self, indices: list[int]) -> Iterator[RenderedTurn]:
         """Yield the turns of the answers at `indices`, which ascend."""
         known = self._from_pieces(indices[-1]) if len(indices) > _FEW_ANSWERS else None
         for index in indices:
@@ -69,7 +69,7 @@ class TurnRenderer:
                 prompt = known[0] if known and last else self._prompt(self._formatted[:index])
                 yield self._turn(index, prompt, self._written(index, prompt, self._messages[index]))
 
-    def _from_pieces(self, last: int) -> tuple[str, dict[int, tuple[int, Rendered]]] | None:
+    def _from_pieces(self, last: int) -> tuple[str, dict[int, tuple[int, RenderedText]]] | None:
         """Find the earlier turns in linear time, or return None if the template rewrites them.
 
         Each answer is rendered right behind the first prompt, once as the last message and once as
@@ -101,7 +101,7 @@ class TurnRenderer:
     def _prompt(self, messages: list[dict[str, Any]]) -> str:
         return self._profile.prompt(messages, self._tools)
 
-    def _after(self, prompt: str, messages: list[dict[str, Any]]) -> Rendered | None:
+    def _after(self, prompt: str, messages: list[dict[str, Any]]) -> RenderedText | None:
         """Return what the finished conversation adds to `prompt`, if it begins with that."""
         text, tagged = self._profile.template.render_tagged(messages, self._tools)
         if not text.startswith(prompt):
@@ -112,9 +112,9 @@ class TurnRenderer:
                 if start > at:
                     untagged.append((at - len(prompt), start - len(prompt)))
                 at = max(at, end)
-        return Rendered(text[len(prompt) :], untagged)
+        return RenderedText(text[len(prompt) :], untagged)
 
-    def _written(self, index: int, prompt: str, message: Message) -> Rendered:
+    def _written(self, index: int, prompt: str, message: Message) -> RenderedText:
         """Render `message` as the answer at `index`."""
         answer = self._profile.format(message)
         if written := self._after(prompt, [*self._formatted[:index], answer]):
@@ -146,7 +146,7 @@ class TurnRenderer:
         notice = Notice.REASONING_RESTORED if message.reasoning else Notice.THINK_CLOSED
         return _inserted(written, 0, block, notice)
 
-    def _closed_empty(self, prompt: str, message: Message) -> Rendered | None:
+    def _closed_empty(self, prompt: str, message: Message) -> RenderedText | None:
         """Close a reasoning block that the prompt opens, in whatever markers the template has."""
         mark = _MARK.format("")
         answer = self._profile.format(replace(message, reasoning=mark, inline=None))
@@ -162,9 +162,9 @@ class TurnRenderer:
             return offset if offset <= at else max(offset - len(mark), at)
 
         untagged = [(moved(start), moved(end)) for start, end in written.untagged]
-        return Rendered(written.text.replace(mark, "", 1), untagged, (Notice.THINK_CLOSED,))
+        return RenderedText(written.text.replace(mark, "", 1), untagged, (Notice.THINK_CLOSED,))
 
-    def _with_reasoning(self, written: Rendered, answer: Message) -> Rendered:
+    def _with_reasoning(self, written: RenderedText, answer: Message) -> RenderedText:
         """Put back reasoning that the target generates and the template does not print."""
         if not answer.reasoning.strip():
             return written
@@ -175,7 +175,7 @@ class TurnRenderer:
             return _inserted(written, 0, answer.reasoning.join(around), Notice.REASONING_RESTORED)
         return written
 
-    def _turn(self, index: int, prompt: str, written: Rendered) -> Turn:
+    def _turn(self, index: int, prompt: str, written: RenderedText) -> RenderedTurn:
         answer = self._messages[index]
         written = self._with_reasoning(written, answer)
         ending = self._profile.ending(answer)
@@ -192,7 +192,7 @@ class TurnRenderer:
         untagged = [(a, min(b, len(body))) for a, b in written.untagged if a < len(body)]
         if written.untagged == [(0, len(written.text))]:
             untagged = [(0, len(body + ending.stop))]
-        turn = Turn(index, prompt, body + ending.stop, trailer, untagged, written.notices)
+        turn = RenderedTurn(index, prompt, body + ending.stop, trailer, untagged, written.notices)
         if answer.has_spans:
             turn = self._with_spans(turn, answer)
         if answer.finished:
@@ -206,7 +206,7 @@ class TurnRenderer:
             turn, completion=body, trailer="", notices=(*turn.notices, Notice.UNFINISHED)
         )
 
-    def _with_spans(self, turn: Turn, answer: Message) -> Turn:
+    def _with_spans(self, turn: RenderedTurn, answer: Message) -> RenderedTurn:
         wanted = {offset for start, end in answer.masked for offset in (start or end, end)}
         wanted |= set() if answer.prefill is None else {answer.prefill}
         found = {}
@@ -224,7 +224,7 @@ class TurnRenderer:
         prefill = 0 if answer.prefill is None else found[answer.prefill]
         return replace(turn, masked=masked, prefill=prefill)
 
-    def _locate(self, turn: Turn, answer: Message, offsets: list[int]) -> dict[int, int]:
+    def _locate(self, turn: RenderedTurn, answer: Message, offsets: list[int]) -> dict[int, int]:
         """Map ascending offsets in `reasoning + content` to the completion, where it has them.
 
         A search could find the answer's words in a header, so it is rendered again with marks.
@@ -259,9 +259,9 @@ def _with_marks(text: str, offsets: list[int], base: int) -> str:
     return "".join(pieces) + text[at:]
 
 
-def _inserted(written: Rendered, at: int, text: str, notice: Notice) -> Rendered:
+def _inserted(written: RenderedText, at: int, text: str, notice: Notice) -> RenderedText:
     moved = [
         (start + len(text) if start >= at else start, end + len(text) if end > at else end)
         for start, end in written.untagged
     ]
-    return Rendered(written.text[:at] + text + written.text[at:], moved, (notice,))
+    return RenderedText(written.text[:at] + text + written.text[at:], moved, (notice,))

@@ -29,7 +29,7 @@ _OTHER_FORMATS = {
 @dataclass(frozen=True)
 class DataFile:
     path: Path
-    #: How rejects name the file. It is kept in the cache, so it says nothing of where the data lay.
+    #: How rejects name the file. It is kept in the cache, so it omits the data's location.
     name: str
 
     @property

@@ -17,7 +17,7 @@ CUT_SHORT = "the file ends in the middle of a row, so it may be truncated"
 
 @dataclass(frozen=True)
 class RawRow:
-    """One row, not yet understood. JSON stays text until a worker parses it."""
+    """One unparsed row. JSON stays text until a worker parses it."""
 
     file: str
     line: int

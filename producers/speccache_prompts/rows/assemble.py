@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import LENGTH, Fragment, Message, Part, text_of
+from speccache_prompts.rows.conversation import LENGTH, ContentPart, Fragment, Message, text_of
 from speccache_prompts.rows.dialects import sharegpt
 from speccache_prompts.rows.think_tags import CLOSE_THINK, split_reasoning
 
@@ -79,7 +79,7 @@ def _answer(fragments: list[Fragment]) -> Message:
     return replace(answer, with_tags=None) if len(fragments) > 1 else answer
 
 
-def _check_order(parts: list[Part]) -> None:
+def _check_order(parts: list[ContentPart]) -> None:
     kinds = [part.kind for part in parts if part.text.strip() or part.call or part.result]
     if "result" in kinds:
         raise BadRow("an assistant's message holds a tool result")

@@ -70,7 +70,7 @@ class Conversation:
 
 
 @dataclass
-class Part:
+class ContentPart:
     """One piece of a message's content."""
 
     kind: Literal["reasoning", "text", "call", "result"]
@@ -81,7 +81,7 @@ class Part:
     supervised: bool | None = None
 
 
-def text_of(parts: Iterable[Part], kind: str | None = None) -> str:
+def text_of(parts: Iterable[ContentPart], kind: str | None = None) -> str:
     """Join the texts of the parts, or of those of one kind."""
     return "".join(part.text for part in parts if kind in (None, part.kind))
 
@@ -91,7 +91,7 @@ class Fragment:
     """One message as the data has it. An assistant's turn may be split over several."""
 
     role: str
-    parts: list[Part]
+    parts: list[ContentPart]
     name: str | None = None
     call_id: str | None = None
     supervised: bool | None = None

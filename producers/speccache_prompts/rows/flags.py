@@ -121,7 +121,7 @@ def _require_success(keys: Keys, owner: str) -> None:
 
 
 def finish_reason(keys: Keys, known: str = "") -> str:
-    """Return how an answer ended. `known` is what another place says of the same answer."""
+    """Return how an answer ended. `known` is what another key says of the same answer."""
     if keys.values.keys().isdisjoint(ENDING_KEYS):
         return known
     cut = {known == LENGTH} if known else set()

@@ -1,4 +1,4 @@
-"""Telling images, audio and video, by a key's name or by its value."""
+"""Detects images, audio and video, by a key's name or by its value."""
 
 import re
 from typing import Any

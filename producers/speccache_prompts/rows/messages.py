@@ -3,7 +3,7 @@
 from typing import Any
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Fragment, Part
+from speccache_prompts.rows.conversation import ContentPart, Fragment
 from speccache_prompts.rows.dialects import anthropic, harmony, openai, sharegpt, typed_parts
 from speccache_prompts.rows.flags import ENDING_KEYS, loss_flag, outcome
 from speccache_prompts.rows.keys import Keys
@@ -23,7 +23,7 @@ def parse_message(given: Any, parent: Keys) -> Fragment:
     # Nearly every message is this plain, and the general way takes much longer.
     content = given.get("content")
     if len(given) == 2 and isinstance(content, str) and given.get("role") in _PLAIN_ROLES:
-        return Fragment(given["role"], [Part("text", content)])
+        return Fragment(given["role"], [ContentPart("text", content)])
     keys = parent.child(given)
     refuse_media(keys.values)
     role, name = _role(keys)
@@ -78,13 +78,13 @@ def _chat_message(role: str, role_name: str, keys: Keys) -> Fragment:
         body = keys.take_text("refusal")
     if "text" in keys and same(keys.values["text"], body):  # ShareGPT's exports repeat it.
         keys.ignore("text")
-    parts: list[Part] = []
+    parts: list[ContentPart] = []
     if role == sharegpt.CALL:
         role, name = "assistant", None
         if not is_blank(body) or not keys.filled("tool_calls", "function_call"):
             parts = sharegpt.parse_call_message(body, keys)
     elif body is not None and role == "tool" and not anthropic.holds_results(body):
-        parts = [Part("result", result=typed_parts.parse_result(body, keys))]
+        parts = [ContentPart("result", result=typed_parts.parse_result(body, keys))]
     elif body is not None:
         parts = typed_parts.parse_content(body, keys, _PART_READERS)
     fragment = Fragment(role, parts, name)

@@ -10,7 +10,7 @@ from speccache_prompts.errors import BadRow
 from speccache_prompts.rows.conversation import Conversation, Message
 
 # Short, so that it never costs a turn its room, and not empty, which some templates refuse.
-_STAND_IN = Message("assistant", "...")
+_PLACEHOLDER = Message("assistant", "...")
 _USE_LAST = "To keep earlier turns as they are, give --generate-turns last"
 
 
@@ -27,7 +27,7 @@ class Script:
         last = max((i for i, m in enumerate(row.later_turns) if _is_question(m)), default=-1)
         for index, message in enumerate(row.later_turns):
             if _is_question(messages[-1]) and index <= last:
-                messages.append(_STAND_IN)
+                messages.append(_PLACEHOLDER)
             messages.append(message)
         if any(message.calls or message.role == "tool" for message in messages):
             raise BadRow(
@@ -57,7 +57,7 @@ class Script:
             yield replace(self, conversation=part, slots=self.slots[:count])
 
     def with_stand_ins(self) -> Conversation:
-        return self.answered([_STAND_IN] * len(self.slots))
+        return self.answered([_PLACEHOLDER] * len(self.slots))
 
     def answered(self, answers: Sequence[Message]) -> Conversation:
         messages = list(self.conversation.messages)

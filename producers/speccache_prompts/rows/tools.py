@@ -3,7 +3,7 @@
 from typing import Any
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Part, ToolCall
+from speccache_prompts.rows.conversation import ContentPart, ToolCall
 from speccache_prompts.rows.flags import loss_flag
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.values import as_list, decoded, is_blank, kind_of, to_json
@@ -60,7 +60,7 @@ def _may_be_schema(key: str, value: dict[str, Any]) -> bool:
     return bool(value) and key != "cache_control" and not is_output
 
 
-def parse_calls(given: Any, parent: Keys) -> list[Part]:
+def parse_calls(given: Any, parent: Keys) -> list[ContentPart]:
     """Read one call or a list of them, as objects or as JSON text."""
     items = [decoded(item, "a tool call") for item in as_list(decoded(given, "a tool call"))]
     if not all(isinstance(item, dict) for item in items):
@@ -68,7 +68,7 @@ def parse_calls(given: Any, parent: Keys) -> list[Part]:
     return [parse_call(parent.child(item)) for item in items]
 
 
-def parse_call(keys: Keys) -> Part:
+def parse_call(keys: Keys) -> ContentPart:
     nested = keys.take("function")
     function = keys.child(nested) if isinstance(nested, dict) and nested else keys
     name = function.take("name")
@@ -88,4 +88,4 @@ def parse_call(keys: Keys) -> Part:
     if not isinstance(arguments, dict | str):
         raise BadRow("a tool call's arguments are no object", f"they are {kind_of(arguments)}")
     to_json(arguments)
-    return Part("call", call=ToolCall(name, arguments, call_id), supervised=supervised)
+    return ContentPart("call", call=ToolCall(name, arguments, call_id), supervised=supervised)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Fragment, Part, ToolCall, text_of
+from speccache_prompts.rows.conversation import ContentPart, Fragment, ToolCall, text_of
 from speccache_prompts.rows.keys import Keys
 
 _CHANNELS = ("analysis", "commentary", "final")
@@ -43,7 +43,7 @@ def apply_channel(fragment: Fragment, role_name: str, keys: Keys) -> None:
         fragment.is_preamble = True
 
 
-def _as_call(parts: list[Part], recipient: str, keys: Keys) -> list[Part]:
+def _as_call(parts: list[ContentPart], recipient: str, keys: Keys) -> list[ContentPart]:
     if not recipient.startswith(FUNCTIONS):
         raise BadRow("a message's 'recipient' is not 'functions.NAME'", repr(recipient))
     if any(part.kind != "text" or part.supervised is not None for part in parts):
@@ -52,4 +52,6 @@ def _as_call(parts: list[Part], recipient: str, keys: Keys) -> list[Part]:
         raise BadRow("a tool call's 'content_type' is not JSON")
     arguments = text_of(parts) or "{}"
     call_id = keys.take_id("tool_call_id", "call_id")
-    return [Part("call", call=ToolCall(recipient.removeprefix(FUNCTIONS), arguments, call_id))]
+    return [
+        ContentPart("call", call=ToolCall(recipient.removeprefix(FUNCTIONS), arguments, call_id))
+    ]

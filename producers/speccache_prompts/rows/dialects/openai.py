@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from speccache_prompts.errors import IGNORE_COLUMN, BadRow
-from speccache_prompts.rows.conversation import Fragment, Part, text_of
+from speccache_prompts.rows.conversation import ContentPart, Fragment, text_of
 from speccache_prompts.rows.dialects.typed_parts import parse_reasoning, parse_result
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.tools import parse_call, parse_calls
@@ -62,11 +62,11 @@ def parse_item(keys: Keys) -> Fragment:
         return Fragment("assistant", parse_reasoning(keys.take("content"), keys))
     if "output" not in keys:
         raise BadRow("a 'function_call_output' item has no 'output'")
-    result = Part("result", result=parse_result(keys.take("output"), keys))
+    result = ContentPart("result", result=parse_result(keys.take("output"), keys))
     return Fragment("tool", [result], call_id=keys.take_id("call_id"))
 
 
-def with_fields(parts: list[Part], keys: Keys) -> list[Part]:
+def with_fields(parts: list[ContentPart], keys: Keys) -> list[ContentPart]:
     """Add the reasoning and the tool calls that a message holds beside its content."""
     known = text_of(parts, "reasoning")
     # Servers often send several copies of the one reasoning.
@@ -99,7 +99,7 @@ def _holds_only_nulls(value: Any) -> bool:
     return value is None
 
 
-def _calls(parts: list[Part]) -> list[tuple[str, Any]]:
+def _calls(parts: list[ContentPart]) -> list[tuple[str, Any]]:
     return [(part.call.name, part.call.arguments) for part in parts if part.call]
 
 

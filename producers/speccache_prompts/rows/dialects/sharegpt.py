@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Message, Part
+from speccache_prompts.rows.conversation import ContentPart, Message
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.think_tags import CLOSE_THINK, OPEN_THINK, with_texts
 from speccache_prompts.rows.tools import parse_calls
@@ -22,14 +22,14 @@ OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
 OPEN_RESULT, CLOSE_RESULT = "<tool_response>", "</tool_response>"
 
 
-def parse_call_message(body: Any, keys: Keys) -> list[Part]:
+def parse_call_message(body: Any, keys: Keys) -> list[ContentPart]:
     """Read a call's JSON, which may stand in Hermes tags and follow a think block."""
     if not isinstance(body, str):
         return parse_calls(body, keys)
     parts = []
     if body.lstrip().startswith(OPEN_THINK) and CLOSE_THINK in body:
         reasoning, _, body = body.partition(CLOSE_THINK)
-        parts.append(Part("text", f"{reasoning}{CLOSE_THINK}\n"))
+        parts.append(ContentPart("text", f"{reasoning}{CLOSE_THINK}\n"))
     for block in _blocks(body, OPEN_CALL, CLOSE_CALL) or [body]:
         parts += parse_calls(block, keys)
     return parts

@@ -5,30 +5,32 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from speccache_prompts.errors import BadRow
-from speccache_prompts.rows.conversation import Message, Part, text_of
+from speccache_prompts.rows.conversation import ContentPart, Message, text_of
 from speccache_prompts.rows.flags import LOSS_KEYS, loss_flag
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.media import refuse_media, refuse_media_value
 from speccache_prompts.rows.tools import parse_call, parse_calls
 from speccache_prompts.rows.values import as_list, kind_of, to_json
 
-PartReader = Callable[[Keys], list[Part]]
+PartReader = Callable[[Keys], list[ContentPart]]
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _RESULT_TYPES = ("tool_result", "tool-result", "tool_response", "function_response")
 _TEXT_KEYS = ("text", "value", "content")
 _HARMLESS_KEYS = ("annotations", "cache_control", "citations", "logprobs", "signature", "closed")
 
 
-def parse_content(content: Any, parent: Keys, readers: Mapping[str, PartReader]) -> list[Part]:
+def parse_content(
+    content: Any, parent: Keys, readers: Mapping[str, PartReader]
+) -> list[ContentPart]:
     if not isinstance(content, str | list | dict):
         raise BadRow("a message's content is not text", f"it is {kind_of(content)}")
     items = as_list(content)
     if len(items) == 1 and isinstance(items[0], str):
-        return [Part("text", items[0])]
+        return [ContentPart("text", items[0])]
     return [part for item in items for part in _part(item, parent, readers)]
 
 
-def parse_reasoning(value: Any, parent: Keys) -> list[Part]:
+def parse_reasoning(value: Any, parent: Keys) -> list[ContentPart]:
     parts = parse_content(value, parent, _TEXT_READERS)
     return [replace(part, kind="reasoning") for part in parts]
 
@@ -57,7 +59,7 @@ def _is_text_part(item: Any) -> bool:
     return keys <= {"type", *_TEXT_KEYS, *_HARMLESS_KEYS, *LOSS_KEYS}
 
 
-def _part(item: Any, parent: Keys, readers: Mapping[str, PartReader]) -> list[Part]:
+def _part(item: Any, parent: Keys, readers: Mapping[str, PartReader]) -> list[ContentPart]:
     if isinstance(item, str):
         raise BadRow(
             "a message's content is a list of several texts, which may be alternatives or turns; "
@@ -78,19 +80,19 @@ def _part(item: Any, parent: Keys, readers: Mapping[str, PartReader]) -> list[Pa
 
 
 def _text_reader(kind: Literal["text", "reasoning"], *names: str) -> PartReader:
-    def read(keys: Keys) -> list[Part]:
+    def read(keys: Keys) -> list[ContentPart]:
         value = keys.take_agreed(*names)
         if kind == "reasoning" and isinstance(value, list):  # Mistral nests text parts.
             return parse_reasoning(value, keys)
         if not isinstance(value, str):
             found = f"type {keys.values.get('type', 'text')!r}, keys {sorted(keys.values)}"
             raise BadRow("a content part is not text", found)
-        return [Part(kind, value)]
+        return [ContentPart(kind, value)]
 
     return read
 
 
-def _call(keys: Keys) -> list[Part]:
+def _call(keys: Keys) -> list[ContentPart]:
     nested = keys.take_agreed("value", "tool_call")
     return [parse_call(keys)] if nested is None else parse_calls(nested, keys)
 
