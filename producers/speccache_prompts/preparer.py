@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from speccache import CaptureSettings, Prompt, UsageError
 from speccache.plugin import Reject, Turn, TurnError
 from speccache_prompts.chat.answers import AnswerParser
-from speccache_prompts.chat.builders import Builders
+from speccache_prompts.chat.builders import SampleBuilders
 from speccache_prompts.chat.template import Template
 from speccache_prompts.encoder import Encoder
 from speccache_prompts.errors import RAISE_MAX_LENGTH, BadRow
@@ -19,10 +19,10 @@ from speccache_prompts.inputs.raw_rows import RawRow
 from speccache_prompts.notices import Notice
 from speccache_prompts.rows.conversation import Conversation
 from speccache_prompts.rows.keys import Keys
-from speccache_prompts.rows.parse import parse_row
+from speccache_prompts.rows.parse import Row, parse_row
 from speccache_prompts.rows.script import Script
 from speccache_prompts.rows.tokens import Tokens
-from speccache_prompts.rows.values import without
+from speccache_prompts.rows.values import is_blank, without
 
 NO_SUPERVISED_TOKEN = "no token is supervised"
 # A cache takes 1024 characters, and an id may gain the number of an answer.
@@ -43,7 +43,7 @@ class Outcome:
     #: What was not read: its kind, such as "column", and its name.
     unread: set[tuple[str, str]] = field(default_factory=set)
     #: Warnings about the template, which is probed when the first conversation arrives.
-    warnings: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
     #: The `BadRow.remedy` of a rejected row.
     remedy: str = ""
 
@@ -60,7 +60,7 @@ class Preparer:
         self._settings = settings
         self._vocab_size = vocab_size
         self._encoder = encoder
-        self._builders = None if encoder is None else Builders(settings, encoder, templates)
+        self._builders = None if encoder is None else SampleBuilders(settings, encoder, templates)
 
     def __call__(self, batch: Batch) -> list[Outcome]:
         return [self._prepare(number, raw) for number, raw in batch]
@@ -69,8 +69,8 @@ class Preparer:
         assert planned.turn and self._builders and self._encoder
         script = Script.loads(planned.turn.state)
         try:
-            builder, _ = self._builders.of(script.conversation)
-            parser = AnswerParser(builder.profile, self._encoder, script.conversation.tools)
+            profile = self._builders.of(script.conversation).profile
+            parser = AnswerParser(profile, self._encoder, script.conversation.tools)
             conversation = script.answered([parser.parse(answer) for answer in answers])
             (tokens,) = self._samples(conversation, Outcome(planned.id)).values()
             return self._to_answer(planned.id, planned.source, tokens, set())
@@ -79,54 +79,50 @@ class Preparer:
 
     def _prepare(self, number: int, raw: RawRow) -> Outcome:
         outcome = Outcome(f"row-{number}")
-
-        def reject(name: str, error: BadRow) -> Reject:
-            reason, detail, file = map(label, (error.reason, error.detail, raw.file))
-            return Reject(id=name, reason=reason, detail=detail, file=file, line=raw.line)
-
         try:
             columns = Keys(functools.reduce(without, self._settings.ignore_columns, raw.row()))
             outcome.id = _column_label(columns, "id", "conversation_id", "uuid") or outcome.id
             row = parse_row(columns, needs_answer=not self._settings.generate)
-            if self._settings.generate_turns == "all" and isinstance(row.content, Conversation):
-                source = _column_label(columns, "source")
+            source = _column_label(columns, "source")
+            outcome.unread.update(("column", name) for name in columns.unread())
+            if not self._settings.generate:
+                self._add_samples(row, source, raw, outcome)
+            elif self._settings.generate_turns == "all" and isinstance(row.content, Conversation):
                 outcome.prompts = self._turns(Script.of(row.content), number, source, outcome)
-                outcome.unread.update(("column", name) for name in columns.unread())
-                return outcome
-            samples = self._samples(row.content, outcome)
+            else:
+                (tokens,) = self._samples(row.content, outcome).values()
+                outcome.prompts = [self._to_answer(outcome.id, source, tokens, outcome.notices)]
         except BadRow as error:
-            return Outcome(outcome.id, rejects=[reject(outcome.id, error)], remedy=error.remedy)
-        source = _column_label(columns, "source")
+            rejects = [_reject(outcome.id, error, raw)]
+            return Outcome(outcome.id, rejects=rejects, remedy=error.remedy)
+        return outcome
+
+    def _add_samples(self, row: Row, source: str, raw: RawRow, outcome: Outcome) -> None:
+        """Reject a split row's samples one by one, and the row itself if none is left."""
+        samples, errors = self._samples(row.content, outcome), []
         ending = "" if Notice.ANSWERS_CUT_OFF in outcome.notices else label(row.finish_reason)
-        outcome.unread.update(("column", name) for name in columns.unread())
-        errors = {}
         for answer, tokens in samples.items():
             name = outcome.id if len(samples) == 1 else f"{outcome.id}#{answer}"
             try:
-                if self._settings.generate:
-                    prompt = self._to_answer(name, source, tokens, outcome.notices)
-                else:
-                    kept = self._checked(tokens)
-                    cut = len(kept.ids) < len(tokens.ids)
-                    outcome.samples_cut += cut
-                    ends = ending and answer == max(samples) and not cut
-                    attributes = {"finish_reason": ending} if ends else {}
-                    prompt = Prompt(name, kept.ids, kept.mask, source=source, attributes=attributes)
+                kept = self._checked(tokens)
             except BadRow as error:
-                errors[name] = error
-            else:
-                outcome.prompts.append(prompt)
+                errors.append(error)
+                outcome.rejects.append(_reject(name, error, raw))
+                continue
+            cut = len(kept.ids) < len(tokens.ids)
+            outcome.samples_cut += cut
+            ends = ending and answer == max(samples) and not cut
+            attributes = {"finish_reason": ending} if ends else {}
+            prompt = Prompt(name, kept.ids, kept.mask, source=source, attributes=attributes)
+            outcome.prompts.append(prompt)
         if not outcome.prompts:
-            first = next(iter(errors.values()))
-            return Outcome(outcome.id, rejects=[reject(outcome.id, first)], remedy=first.remedy)
-        outcome.rejects = [reject(name, error) for name, error in errors.items()]
-        return outcome
+            raise errors[0]
 
     def _turns(self, script: Script, number: int, source: str, outcome: Outcome) -> list[Prompt]:
         """Plan a prompt for each answer. Rendering placeholders finds a row's errors early."""
         limit, prompts = self._settings.max_length, list[Prompt]()
         for turn, part in enumerate(script.turns(), 1):
-            (tokens,) = self._samples(part.with_stand_ins(), outcome).values()
+            (tokens,) = self._samples(part.conversation, outcome).values()
             if prompts and limit is not None and len(tokens.ids) >= limit:
                 outcome.notices.add(Notice.ANSWERS_CUT_OFF)
                 break
@@ -152,10 +148,13 @@ class Preparer:
         if isinstance(row, str):
             samples = {1: self._plain_text(row, self._encoder, outcome.notices)}
         else:
-            builder, outcome.warnings = self._builders.of(row)
+            builder = self._builders.of(row)
+            outcome.warnings = builder.profile.warnings
             outcome.unread.update(("message key", key) for key in row.unread)
             outcome.unread.update(
-                ("template option", n) for n in self._builders.unread_options(row)
+                ("template option", name)
+                for name, value in row.options.items()
+                if name not in builder.profile.template.words and not is_blank(value)
             )
             if self._settings.generate:
                 samples = {1: builder.prompt(row, outcome.notices)}
@@ -225,6 +224,11 @@ class Preparer:
                 remedy,
             )
         return Tokens(ids, mask.copy())
+
+
+def _reject(name: str, error: BadRow, raw: RawRow) -> Reject:
+    reason, detail, file = map(label, (error.reason, error.detail, raw.file))
+    return Reject(id=name, reason=reason, detail=detail, file=file, line=raw.line)
 
 
 def _column_label(columns: Keys, *names: str) -> str:

@@ -34,7 +34,7 @@ class ConversationSource(PromptSource):
     def __init__(self, settings: CaptureSettings, target: TargetInfo) -> None:
         self._settings = settings = settings.with_sampling_defaults()
         self._target = target
-        self._data = locate(settings)
+        self._inputs, self._input_warnings = locate(settings)
         self._tokenizer = load_tokenizer(settings)
         self._templates = load_templates(settings, self._tokenizer)
         self._date = settings.template_date or datetime.date.today()
@@ -76,7 +76,7 @@ class ConversationSource(PromptSource):
         return identity
 
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
-        warnings = self._data.warnings + repeated(self._data.inputs) + self._unread_options()
+        warnings = self._input_warnings + repeated(self._inputs) + self._unread_options()
         self._statistics = statistics = RowStatistics(self._settings, warnings, self._count_rows)
         for outcomes in self._outcomes(self._batches(reporter)):
             for outcome in outcomes:
@@ -104,7 +104,7 @@ class ConversationSource(PromptSource):
 
     def _data_sha256(self) -> str:
         """One file's own hash, or a hash of several files' hashes in their order."""
-        hashes = [data_sha256(file) for part in self._data.inputs for file in part.files]
+        hashes = [data_sha256(file) for part in self._inputs for file in part.files]
         joined = "\n".join(hashes)
         return joined if len(hashes) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
@@ -112,11 +112,11 @@ class ConversationSource(PromptSource):
         return [
             f"The chat template does not read the option {name!r}. Check its spelling."
             for name in sorted(self._settings.template_options)
-            if not any(template.reads(name) for template in self._templates.values())
+            if not any(name in template.words for template in self._templates.values())
         ]
 
     def _raw_rows(self) -> Iterator[tuple[int, RawRow]]:
-        return enumerate((raw for part in self._data.inputs for raw in part.raw_rows()), 1)
+        return enumerate((raw for part in self._inputs for raw in part.raw_rows()), 1)
 
     def _count_rows(self) -> int:
         return sum(1 for _ in itertools.islice(self._raw_rows(), self._settings.limit))

@@ -9,12 +9,20 @@ from speccache.plugin import RejectLimit, SourceReport
 from speccache_prompts.inputs.raw_rows import CUT_SHORT
 from speccache_prompts.notices import REASONING_NOT_PRINTED, Notice
 from speccache_prompts.preparer import NO_SUPERVISED_TOKEN, Outcome, label
-from speccache_prompts.unread import Unread
 
 _ALWAYS_COUNTED = (
     *("rows", "rows_rejected", "samples_cut"),
     *("rows_split", "extra_samples", "extra_tokens"),
 )
+_MAX_NAMES = 40
+_MAX_NAME_LENGTH = 60
+_UNREAD_REMEDIES = {
+    "column": "If one belongs in the sample, move it into the messages.",
+    "message key": "If one belongs in the sample, move it into 'content' or 'reasoning_content'.",
+    "template option": "The rows set them, but this chat template has no such variables.",
+}
+# A warning is cut at 1,000 characters.
+_MAX_LIST_LENGTH = 700
 
 
 class RowStatistics:
@@ -23,7 +31,7 @@ class RowStatistics:
     ) -> None:
         """`count_rows` makes a pass of its own, so it is called only if the rejects look bad."""
         self._count_rows = cache(count_rows)
-        self._unread = Unread()
+        self._unread = _UnreadKeys()
         self._settings = settings
         self._limit = RejectLimit(settings.max_reject_rate, "rows")
         self._warnings = dict.fromkeys(warnings)
@@ -128,3 +136,35 @@ class RowStatistics:
             facts = self._limit.describe()
         nothing = "there is no prompt" if self._settings.generate else NO_SUPERVISED_TOKEN
         return PreflightError(f"In all the data, {nothing}. {facts} {remedy}.")
+
+
+class _UnreadKeys:
+    """Counts the columns and keys that nothing reads, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, Counter[str]] = {kind: Counter() for kind in _UNREAD_REMEDIES}
+        self._overflowed: set[str] = set()
+
+    def add(self, unread: set[tuple[str, str]]) -> None:
+        """Count one row. Sorted, so that which names find room does not depend on hashing."""
+        for kind, name in sorted({(kind, name[:_MAX_NAME_LENGTH]) for kind, name in unread}):
+            rows = self._rows[kind]
+            if name in rows or len(rows) < _MAX_NAMES:
+                rows[name] += 1
+            else:
+                self._overflowed.add(kind)
+
+    def warnings(self) -> list[str]:
+        found = []
+        for kind, rows in self._rows.items():
+            entries = [f"{name!r} ({count:,})" for name, count in rows.most_common()]
+            more = kind in self._overflowed
+            while len(", ".join(entries)) > _MAX_LIST_LENGTH:
+                entries, more = entries[:-1], True
+            if entries:
+                listed = ", ".join(entries) + (" and more" if more else "")
+                remedy = _UNREAD_REMEDIES[kind]
+                if kind == "column" and rows.keys() & {"reasoning", "thinking"}:
+                    remedy += " To turn thinking on or off, give --template-option."
+                found.append(f"These {kind}s are not read (rows in brackets): {listed}. {remedy}")
+        return found

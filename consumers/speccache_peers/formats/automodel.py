@@ -1,7 +1,6 @@
 """Reads NeMo Automodel's DSpark cache: safetensors shards of rows padded to one length."""
 
 import contextlib
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -275,7 +274,7 @@ def _read_manifest(folder: ForeignFolder) -> _AutomodelManifest:
         # Its DSpark and EAGLE-3 caches share these keys.
         _require_known_keys(folder, shards, ("input_ids", "loss_mask"))
         raise unfinished
-    kind = read_document(folder, MANIFEST, _ManifestKind, json.loads)
+    kind = read_document(folder, MANIFEST, _ManifestKind)
     if kind.aux_layer_ids is not None:
         raise UsageError(
             f"{folder.name} is Automodel's EAGLE-3 cache, which has lost each sample's first token "
@@ -284,4 +283,4 @@ def _read_manifest(folder: ForeignFolder) -> _AutomodelManifest:
         )
     if not kind.complete:
         raise unfinished
-    return read_document(folder, MANIFEST, _AutomodelManifest, json.loads)
+    return read_document(folder, MANIFEST, _AutomodelManifest)

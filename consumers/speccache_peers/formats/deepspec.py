@@ -1,6 +1,5 @@
 """DeepSpec's target cache: headerless shards, and an index of fixed-width records."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, BinaryIO, Literal
@@ -91,7 +90,7 @@ class DeepSpecCache(ForeignCache):
             self.warnings.append(
                 f"{folder.name}/_tmp is left from an unfinished run, and not read."
             )
-        manifest = read_document(folder, _MANIFEST, _DeepSpecManifest, json.loads)
+        manifest = read_document(folder, _MANIFEST, _DeepSpecManifest)
         self._layers = manifest.target_layer_ids
         self.fields = hidden_fields("bfloat16", manifest.hidden_size, self._layers, "last_hidden")
         self._token_bytes = _token_bytes(len(self._layers), manifest.hidden_size)

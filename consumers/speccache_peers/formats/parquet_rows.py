@@ -1,7 +1,7 @@
 """Reads single rows of Parquet files, whose row groups can be larger than memory."""
 
 import threading
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,15 @@ class ParquetRows:
     def __init__(self, folder: Path, columns: Sequence[str], batch_rows: int) -> None:
         self._folder, self._columns, self._batch_rows = folder, list(columns), batch_rows
         self._lock = threading.Lock()
-        # By file, row group and first row. Threads ask for neighbours slightly out of order.
-        self._kept: OrderedDict[tuple[str, int, int], Any] = OrderedDict()
+        # File, row group, first row and batch. Threads ask for neighbours slightly out of order.
+        self._kept: deque[tuple[str, int, int, Any]] = deque(maxlen=_KEPT_BATCHES)
         self._batches: Iterator[Any] = iter(())
         self._next: tuple[str, int, int] | None = None
 
     def row(self, name: str, group: int, row: int) -> Any:
         """Return a record batch of that one row of a row group."""
         with self._lock:
-            for (kept_name, kept_group, first), batch in self._kept.items():
+            for kept_name, kept_group, first, batch in self._kept:
                 if (kept_name, kept_group) == (name, group) and 0 <= row - first < len(batch):
                     return batch.slice(row - first, 1)
             cursor, self._next = self._next, None
@@ -36,9 +36,7 @@ class ParquetRows:
                 cursor, self._batches = (name, group, 0), self._read(name, group)
             first = cursor[2]
             for batch in self._batches:
-                self._kept[name, group, first] = batch
-                if len(self._kept) > _KEPT_BATCHES:
-                    self._kept.popitem(last=False)
+                self._kept.append((name, group, first, batch))
                 first += len(batch)
                 if row < first:
                     self._next = (name, group, first)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import json
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -104,7 +105,7 @@ def numeric_columns(schema: Any) -> set[str]:
 
 
 def read_document(
-    folder: ForeignFolder, name: str, kind: type[Document], parse: Callable[[str], Any]
+    folder: ForeignFolder, name: str, kind: type[Document], parse: Callable[[str], Any] = json.loads
 ) -> Document:
     try:
         with require_file(folder.path, name).open("rb") as file:

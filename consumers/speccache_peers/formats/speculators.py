@@ -1,6 +1,5 @@
 """The data of speculators: tokens in a saved `datasets` table, and a file of states for each."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
@@ -88,7 +87,7 @@ class SpeculatorsCache(ForeignCache):
         super().__init__(folder)
         has_table = recognizes(folder) or (folder.path / _STATE).exists()
         require_files(folder, has_table, "saved data set")
-        state = read_document(folder, _STATE, _DatasetState, json.loads)
+        state = read_document(folder, _STATE, _DatasetState)
         tables = [file.filename for file in state.files]
         batches = [(name, batch) for name in tables for batch in self._map_table(name)]
         self._batches = batches

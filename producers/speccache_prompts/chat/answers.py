@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property, partial
 
-from speccache_prompts.chat.profile import TemplateProfile
+from speccache_prompts.chat.profile import QUESTION, TemplateProfile
 from speccache_prompts.chat.template import Tools
 from speccache_prompts.chat.turns import TurnRenderer
 from speccache_prompts.encoder import Encoder
@@ -73,7 +73,7 @@ class AnswerParser:
         return bool(rest and opening) and opening in "".join(text.split())
 
     def _completion(self, answer: Message) -> str:
-        messages = [Message("user", "Zq7question"), answer]
+        messages = [Message("user", QUESTION["content"]), answer]
         try:
             (turn,) = TurnRenderer(self._profile, messages, self._tools).at([1])
         except BadRow:

@@ -1,4 +1,4 @@
-"""The builder for a row: its template, under the run's options and the row's own."""
+"""Chooses a row's template and options, and caches a SampleBuilder for each combination."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,27 +12,31 @@ from speccache_prompts.encoder import Encoder
 from speccache_prompts.errors import BadRow
 from speccache_prompts.rows.conversation import Conversation
 from speccache_prompts.rows.dialects.openai import SWITCH_KEYS
-from speccache_prompts.rows.values import is_blank, to_json
+from speccache_prompts.rows.values import to_json
 
 # Every row may have options of its own.
 _MAX_KEPT = 64
 
 
-class Builders:
+class SampleBuilders:
     def __init__(
         self, settings: CaptureSettings, encoder: Encoder, templates: Mapping[str, Template]
     ) -> None:
         self._settings = settings
         self._encoder = encoder
         self._templates = templates
-        self._kept: dict[tuple[str, str], tuple[SampleBuilder, tuple[str, ...]]] = {}
+        self._kept: dict[tuple[str, str], SampleBuilder] = {}
 
-    def of(self, row: Conversation) -> tuple[SampleBuilder, tuple[str, ...]]:
-        """Return the builder, and the warnings about its template."""
-        name = self._template_name(row)
+    def of(self, row: Conversation) -> SampleBuilder:
+        name = "tool_use" if row.tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise UsageError(
+                f"The tokenizer of {self._settings.model} ships no chat template, and the data "
+                "holds conversations. Give the model's template with --chat-template FILE."
+            )
         template = self._templates[name]
         for unread in sorted(row.unread):
-            if unread not in SWITCH_KEYS and template.reads_message_key(unread):
+            if unread not in SWITCH_KEYS and unread in template.message_keys:
                 raise BadRow(
                     f"the chat template reads a message's {unread!r}, which is not supported; "
                     "move it into 'content', or remove it"
@@ -42,32 +46,12 @@ class Builders:
         if key not in self._kept:
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
-            settings, profile = self._settings, self._profile(template, options)
-            builder = SampleBuilder(
-                profile,
-                self._encoder,
-                max_length=settings.max_length,
-                mask_reasoning=settings.mask_reasoning,
-                last_turn_only=settings.last_turn_only,
-            )
-            self._kept[key] = builder, tuple(profile.warnings())
+            profile = self._profile(template, options)
+            self._kept[key] = SampleBuilder(profile, self._encoder, self._settings)
         return self._kept[key]
 
-    def unread_options(self, row: Conversation) -> list[str]:
-        template = self._templates[self._template_name(row)]
-        return [n for n, v in row.options.items() if not (template.reads(n) or is_blank(v))]
-
-    def _template_name(self, row: Conversation) -> str:
-        name = "tool_use" if row.tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise UsageError(
-                f"The tokenizer of {self._settings.model} ships no chat template, and the data "
-                "holds conversations. Give the model's template with --chat-template FILE."
-            )
-        return name
-
     def _options(self, row: Conversation, template: Template) -> dict[str, Any]:
-        options = {name: value for name, value in row.options.items() if template.reads(name)}
+        options = {name: value for name, value in row.options.items() if name in template.words}
         for name, value in options.items():
             if error := option_error(name, value):
                 raise BadRow(f"the row's template option {name!r} {error}")

@@ -5,8 +5,11 @@ import json
 from collections import Counter
 from typing import Any
 
+from speccache_prompts.chat.profile import TemplateProfile
+from speccache_prompts.chat.template import Tools
 from speccache_prompts.notices import Notice
 from speccache_prompts.rows.conversation import Message
+from speccache_prompts.rows.values import leaves
 
 _BY_ROLE = {
     "system": Notice.LOST_SYSTEM_PROMPT,
@@ -16,13 +19,16 @@ _BY_ROLE = {
 }
 
 
-def lost_from_prompt(prompt: str, history: list[Message]) -> set[Notice]:
+def lost_from_prompt(
+    profile: TemplateProfile, prompt: str, history: list[Message], tools: Tools
+) -> set[Notice]:
     """Earlier answers are not looked for: a template may rewrite them as it likes."""
     lost = set()
     at = 0
     for message in history:
         if message.value is not None:  # The template may print it in a syntax of its own.
-            if any(_find(prompt, text, 0) < 0 for text in _texts_in(message.value)[:1]):
+            first = next((leaf for leaf in leaves(message.value) if isinstance(leaf, str)), "")
+            if _find(prompt, first, 0) < 0:
                 lost.add(Notice.LOST_TOOL_RESULT)
         elif message.role != "assistant":
             # Going on from the last find keeps this linear; a system prompt may have been moved.
@@ -30,6 +36,14 @@ def lost_from_prompt(prompt: str, history: list[Message]) -> set[Notice]:
             if found < 0 and _find(prompt, message.content, 0) < 0:
                 lost.add(_BY_ROLE[message.role])
             at = max(at, found)
+    if not tools:
+        return lost
+    if not profile.prints_tools:
+        lost.add(Notice.LOST_TOOLS)
+    elif _lists_tools(history, tools):
+        lost.add(Notice.TOOLS_REPEATED)
+    elif _loses_parameters(prompt, tools):
+        lost.add(Notice.LOST_TOOL_PARAMETERS)
     return lost
 
 
@@ -57,7 +71,7 @@ def has_unparsed_call(messages: list[Message]) -> bool:
     )
 
 
-def lists_tools(history: list[Message], tools: list[dict[str, Any]]) -> bool:
+def _lists_tools(history: list[Message], tools: list[dict[str, Any]]) -> bool:
     """Whether the system prompt already defines the tools, as Hermes's does."""
     system = "".join(m.content for m in history if m.role in ("system", "developer"))
     names = [tool["function"]["name"] for tool in tools]
@@ -66,7 +80,7 @@ def lists_tools(history: list[Message], tools: list[dict[str, Any]]) -> bool:
     )
 
 
-def loses_parameters(prompt: str, tools: list[dict[str, Any]]) -> bool:
+def _loses_parameters(prompt: str, tools: list[dict[str, Any]]) -> bool:
     """Some templates print only the `properties` of a JSON Schema, which xLAM's tools lack."""
     for tool in tools:
         schema = tool["function"].get("parameters") or {}
@@ -74,13 +88,6 @@ def loses_parameters(prompt: str, tools: list[dict[str, Any]]) -> bool:
         if "properties" not in schema and any(_find(prompt, name, 0) < 0 for name in names):
             return True
     return False
-
-
-def _texts_in(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts_in(item)]
-    return [value] if isinstance(value, str) else []
 
 
 def _find(text: str, content: str, start: int) -> int:

@@ -196,6 +196,7 @@ class TemplateProfile:
             closers.append(tag[1])
         return tuple(sorted(filter(None, dict.fromkeys(closers)), key=len, reverse=True))
 
+    @cached_property
     def warnings(self) -> list[str]:
         found = []
         stop = self.answer_ending.stop.strip()

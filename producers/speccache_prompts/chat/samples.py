@@ -6,13 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from speccache_prompts.chat.omissions import (
-    has_unparsed_call,
-    lists_tools,
-    loses_parameters,
-    lost_from_answer,
-    lost_from_prompt,
-)
+from speccache import CaptureSettings
+from speccache_prompts.chat.omissions import has_unparsed_call, lost_from_answer, lost_from_prompt
 from speccache_prompts.chat.profile import TemplateProfile
 from speccache_prompts.chat.template import Spans
 from speccache_prompts.chat.turns import RenderedTurn, TurnRenderer
@@ -43,16 +38,15 @@ class _PartialSample:
 class SampleBuilder:
     profile: TemplateProfile
     encoder: Encoder
-    max_length: int | None
-    mask_reasoning: bool
-    last_turn_only: bool
+    settings: CaptureSettings
 
     def samples(self, conversation: Conversation, notices: set[Notice]) -> dict[int, Tokens]:
         """Return the samples by the number of their last answer, from 1. Adds to `notices`."""
         messages = self._usable(conversation, notices)
         answers = [i for i, message in enumerate(messages) if message.role == "assistant"]
         indices = self._supervised(messages, answers, notices)
-        text = GrowingText(self.encoder, self.max_length)
+        limit = self.settings.max_length
+        text = GrowingText(self.encoder, limit)
         samples: list[_PartialSample] = []
         skipped = "the tool calls"
         for turn in TurnRenderer(self.profile, messages, conversation.tools).at(indices):
@@ -75,7 +69,7 @@ class SampleBuilder:
             prompt_ids = text.encode(turn.prompt)
             if not prompt_ids:
                 raise BadRow("the prompt has no tokens")
-            full = self.max_length is not None and len(prompt_ids) >= self.max_length
+            full = limit is not None and len(prompt_ids) >= limit
             if full and samples:
                 notices.add(Notice.ANSWERS_CUT_OFF)
             if samples and prompt_ids[: len(samples[-1].ids)] == samples[-1].ids:
@@ -90,7 +84,8 @@ class SampleBuilder:
         if not samples:
             raise BadRow(f"the chat template loses {skipped}, and no other answer is left")
         last = samples[-1].last
-        notices |= self._lost(last.prompt, messages[: last.index], conversation)
+        history = messages[: last.index]
+        notices |= lost_from_prompt(self.profile, last.prompt, history, conversation.tools)
         numbers = {index: number for number, index in enumerate(answers, 1)}
         return {numbers[sample.last.index]: sample.tokens() for sample in samples}
 
@@ -107,21 +102,9 @@ class SampleBuilder:
             text = turn.prompt + turn.completion
         else:
             text = self.profile.prompt(list(map(self.profile.format, messages)), conversation.tools)
-        notices |= self._lost(text, messages, conversation)
-        ids = self.encoder.encode(self.encoder.clip(text, self.max_length))
+        notices |= lost_from_prompt(self.profile, text, messages, conversation.tools)
+        ids = self.encoder.encode(self.encoder.clip(text, self.settings.max_length))
         return Tokens.unsupervised(np.array(ids, np.int32))
-
-    def _lost(self, prompt: str, history: list[Message], conversation: Conversation) -> set[Notice]:
-        lost = lost_from_prompt(prompt, history)
-        if not conversation.tools:
-            return lost
-        if not self.profile.prints_tools:
-            lost.add(Notice.LOST_TOOLS)
-        elif lists_tools(history, conversation.tools):
-            lost.add(Notice.TOOLS_REPEATED)
-        elif loses_parameters(prompt, conversation.tools):
-            lost.add(Notice.LOST_TOOL_PARAMETERS)
-        return lost
 
     def _usable(self, conversation: Conversation, notices: set[Notice]) -> list[Message]:
         messages: list[Message] = []
@@ -164,7 +147,8 @@ class SampleBuilder:
                 "the conversation has no answer that follows a question", remedy=USE_GENERATE
             )
         wanted = [index for index in asked if messages[index].supervised]
-        wanted = wanted[-1:] if self.last_turn_only or self.profile.tags_last_only else wanted
+        if self.settings.last_turn_only or self.profile.tags_last_only:
+            wanted = wanted[-1:]
         if not wanted:
             raise BadRow("every answer has a weight of 0, or is marked as not to be trained on")
         indices = [index for index in wanted if not messages[index].is_empty]
@@ -206,7 +190,7 @@ class SampleBuilder:
 
     def _as_served(self, turn: RenderedTurn, answer: Message, lost: set[Notice]) -> RenderedTurn:
         """Apply --mask-reasoning, and move a prefill from the completion to the prompt."""
-        if self.mask_reasoning:
+        if self.settings.mask_reasoning:
             printed = Notice.LOST_REASONING not in lost
             end = self.profile.reasoning_end(turn.completion, answer, printed=printed)
             turn = replace(turn, untagged=[*turn.untagged, (0, end)])

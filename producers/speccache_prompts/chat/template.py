@@ -35,18 +35,13 @@ class Template:
     def uses_date(self) -> bool:
         return "strftime_now" in self.source
 
-    def reads(self, option: str) -> bool:
-        return option in self._words
-
-    def reads_message_key(self, key: str) -> bool:
-        return key in self._message_keys
-
     @cached_property
-    def _message_keys(self) -> frozenset[str]:
+    def message_keys(self) -> frozenset[str]:
         return frozenset(_MESSAGE_KEY.findall(self.source))
 
     @cached_property
-    def _words(self) -> frozenset[str]:
+    def words(self) -> frozenset[str]:
+        """An option that is not among these cannot be read."""
         return frozenset(re.findall(r"\w+", self.source))
 
     @cached_property

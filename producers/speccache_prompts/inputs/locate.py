@@ -4,7 +4,7 @@ import glob
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from speccache import CaptureSettings, UsageError
@@ -21,15 +21,10 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
-@dataclass
-class Located:
-    inputs: list[Input] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
-def locate(settings: CaptureSettings) -> Located:
-    """Find the inputs in the order of the flags. Opens none of them."""
-    found, cache = Located(), Path(settings.out).expanduser().resolve()
+def locate(settings: CaptureSettings) -> tuple[list[Input], list[str]]:
+    """Return the inputs in the order of the flags, and warnings. Opens none of them."""
+    inputs, warnings = list[Input](), list[str]()
+    cache = Path(settings.out).expanduser().resolve()
     for given in settings.data:
         if "://" in given:
             raise UsageError(
@@ -40,9 +35,9 @@ def locate(settings: CaptureSettings) -> Located:
         if path.is_dir() and split and not _saved_by_datasets(path):
             if cache.is_relative_to(path.resolve()):
                 raise UsageError(f"--out lies within the data set {given}. Choose one outside it.")
-            found.inputs.append(DataSetSplit(str(path), split, sorted(_walk(path, cache))))
+            inputs.append(DataSetSplit(str(path), split, sorted(_walk(path, cache))))
         elif not path.exists() and _is_hub_name(given, split):
-            found.inputs.append(DataSetSplit(given, split))
+            inputs.append(DataSetSplit(given, split))
         else:
             name = "train"
             if split and (path / "dataset_dict.json").exists():
@@ -51,14 +46,14 @@ def locate(settings: CaptureSettings) -> Located:
                     names = sorted(entry.name for entry in path.iterdir() if entry.is_dir())
                     raise UsageError(f"{given} has no split {name!r}. Give --split one of {names}.")
                 path /= name
-            files = _files(path, cache, found.warnings)
-            found.warnings += [
+            files = _files(path, cache, warnings)
+            warnings += [
                 f"{file.name} is empty, so it may be truncated. Fetch or export it again."
                 for file in files
                 if file.path.is_file() and not file.path.stat().st_size
             ]
-            found.inputs += [_Slice.of(files, split, name, given)] if split else files
-    return found
+            inputs += [_Slice.of(files, split, name, given)] if split else files
+    return inputs, warnings
 
 
 def _saved_by_datasets(folder: Path) -> bool:

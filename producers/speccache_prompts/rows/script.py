@@ -47,7 +47,7 @@ class Script:
                 "--generate-turns all takes a prefill only for the last answer", remedy=_USE_LAST
             )
         script = cls(replace(row, messages=messages, later_turns=()), slots)
-        return replace(script, conversation=script.with_stand_ins())
+        return replace(script, conversation=script.answered([_PLACEHOLDER] * len(slots)))
 
     def turns(self) -> Iterator[Self]:
         """Yield the part that precedes each answer."""
@@ -55,9 +55,6 @@ class Script:
         for count, end in enumerate([*self.slots, len(messages)]):
             part = replace(self.conversation, messages=messages[:end])
             yield replace(self, conversation=part, slots=self.slots[:count])
-
-    def with_stand_ins(self) -> Conversation:
-        return self.answered([_PLACEHOLDER] * len(self.slots))
 
     def answered(self, answers: Sequence[Message]) -> Conversation:
         messages = list(self.conversation.messages)

@@ -8,7 +8,7 @@ from speccache_prompts.rows.conversation import ContentPart, Fragment, text_of
 from speccache_prompts.rows.dialects.typed_parts import parse_reasoning, parse_result
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.tools import parse_call, parse_calls
-from speccache_prompts.rows.values import as_list, same
+from speccache_prompts.rows.values import as_list, leaves, same
 
 ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -83,7 +83,8 @@ def with_fields(parts: list[ContentPart], keys: Keys) -> list[ContentPart]:
         elif not same(known, text_of(reasoning)):
             raise BadRow(f"an answer has two different reasonings, one in {key!r}; keep one")
     for key in keys.filled("tool_calls", "function_call"):
-        if _holds_only_nulls(given := keys.take(key)):  # As a table fills a message with no call.
+        given = keys.take(key)
+        if all(leaf is None for leaf in leaves(given)):  # As a table fills a message with no call.
             continue
         calls = parse_calls(given, keys)
         if not (earlier := [part for part in parts if part.call]):
@@ -91,12 +92,6 @@ def with_fields(parts: list[ContentPart], keys: Keys) -> list[ContentPart]:
         elif calls and _calls(calls) != _calls(earlier):
             raise BadRow(f"an answer has two different lists of tool calls, one in {key!r}")
     return parts
-
-
-def _holds_only_nulls(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_holds_only_nulls, value.values() if isinstance(value, dict) else value))
-    return value is None
 
 
 def _calls(parts: list[ContentPart]) -> list[tuple[str, Any]]:
