@@ -131,7 +131,7 @@ class RowStatistics:
                 f"{self._limit.describe()}{early} {remedy}, or, to go on without them, raise "
                 "--max-reject-rate (1 allows any share)."
             )
-        facts = f"Every row was rejected; the commonest reason, {count:,} times: {reason}."
+        facts = f"Every row was rejected; the commonest reason, in {count:,} row(s): {reason}."
         if self._limit.exceeded:
             facts = self._limit.describe()
         nothing = "there is no prompt" if self._settings.generate else NO_SUPERVISED_TOKEN
