@@ -1,4 +1,10 @@
-"""Ranges of remote shards, kept in a local folder that processes share."""
+"""Keeps ranges of remote shards in a local folder of bounded size, which processes share.
+
+diskcache 5.6 does not keep such a bound. It evicts a fixed number of entries for each write, and
+never counts a killed writer's file: at a limit of 32 MiB it held 5.9 times that when large entries
+followed small ones, and 3.6 times after 30 kills. A child forked during a write could also hang or
+fail. fsspec's caches have no size bound.
+"""
 
 import contextlib
 import fcntl
@@ -23,9 +29,9 @@ _KEPT_SHARE = 0.9
 
 @dataclass(frozen=True)
 class RangeCache:
-    """An entry is named by its blocks' checksums, and held against them whenever it is read.
+    """An entry is named by its blocks' checksums, and verified against them on every read.
 
-    So one that is stale, half written or damaged is a miss, and only the count of bytes is locked.
+    A stale, half-written or corrupt entry is therefore a miss, and only the byte count is locked.
     """
 
     folder: Path
@@ -62,11 +68,11 @@ class RangeCache:
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        return data if _is_sound(group, data) else None
+        return data if _is_intact(group, data) else None
 
     def put(self, group: list[Block], data: bytes) -> None:
         size = _on_disk(len(data))
-        if size > self.max_bytes or not _is_sound(group, data):
+        if size > self.max_bytes or not _is_intact(group, data):
             return
         path = self._path(group)
         # A full disk costs only speed.
@@ -123,7 +129,7 @@ def _on_disk(size: int) -> int:
     return size + -size % _DISK_BLOCK
 
 
-def _is_sound(group: list[Block], data: bytes) -> bool:
+def _is_intact(group: list[Block], data: bytes) -> bool:
     start, stop = span_of(group)
     view = memoryview(data)
     return len(data) == stop - start and all(
