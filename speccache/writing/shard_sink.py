@@ -1,4 +1,4 @@
-"""Where a rank's samples go: checked, then into the open shard or onto its list of rejects."""
+"""Checks each sample of a rank, and adds it to the open shard or to that shard's rejects."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -55,10 +55,10 @@ class ShardSink:
         started = time.perf_counter()
         vocab_size = self._plan.target.vocab_size if self._plan.target else None
         for name, column in self._columns.items():
-            if fault := find_invalid_value(column, values[name], vocab_size):
-                reason = fault.reason + (" in float16" if column.field.dtype == "float16" else "")
+            if invalid := find_invalid_value(column, values[name], vocab_size):
+                reason = invalid.reason + (" in float16" if column.field.dtype == "float16" else "")
                 self.reject(
-                    Reject(id=prompt.id, reason=reason, detail=fault.place, stage="forward")
+                    Reject(id=prompt.id, reason=reason, detail=invalid.place, stage="forward")
                 )
                 return
         self._shard.add(prompt, values, attributes)
@@ -91,13 +91,10 @@ class ShardSink:
 
 def stop_if_hopeless(limit: RejectLimit, plan: Plan) -> None:
     if limit.hopeless or limit.reasons.total() / plan.totals.samples > limit.rate:
-        overflow = any("float16" in reason for reason in limit.reasons)
+        remedy = f"Fix the cause (weights, engine or hardware) and give a new {terms().out}."
+        if any(field.dtype == "float16" for field in plan.fields):
+            remedy += " float16 ends at 65,504: if values leave its range, give --dtype bfloat16."
         raise CaptureError(
-            f"{limit.describe()} "
-            + (
-                f"float16 ends at 65,504: capture with --dtype bfloat16 into a new {terms().out}. "
-                if overflow
-                else f"Fix the cause (weights, engine or hardware) and give a new {terms().out}. "
-            )
-            + "Or, to go on without those samples, run again with a higher --max-reject-rate."
+            f"{limit.describe()} {remedy} Or, to go on without those samples, run again with a "
+            "higher --max-reject-rate."
         )

@@ -110,6 +110,18 @@ def test_past_the_reject_rate_the_run_stops_and_a_higher_rate_resumes(tmp_path):
     assert len(Dataset(tmp_path)) == len(rejects_of(tmp_path)) == 50
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_only_a_float16_cache_is_advised_to_use_another_dtype(tmp_path, dtype):
+    recipe = speccache.Recipe(hidden(dtype), {}, target=caches.TARGET)
+    with (
+        pytest.raises(CaptureError, match="past the limit") as raised,
+        Writer(tmp_path, make_prompts([4]), recipe) as writer,
+    ):
+        for (prompt,) in writer.batches():
+            writer.reject(prompt, "a bfloat16 kernel failed")
+    assert ("--dtype bfloat16" in str(raised.value)) == (dtype == "float16")
+
+
 def test_rejects_of_earlier_runs_count_towards_the_rate(tmp_path):
     prompts = make_prompts([4] * 100)
     values = spoiling({"s1", "s2", "s3", "s96", "s97", "s98"}, put("last_hidden", 0, np.nan))
