@@ -10,7 +10,9 @@ WHOLE_CACHE = "."
 MORE_MEMORY = "Free some memory, or raise the job's limit (ulimit -v)"
 _REMEDIES: dict[int | None, str] = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room"),
-    **dict.fromkeys((errno.EACCES, errno.EROFS), "Choose another place or get access to this one"),
+    **dict.fromkeys(
+        (errno.EACCES, errno.EROFS), "Choose another location or get access to this one"
+    ),
     **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise the limit on open files (ulimit -n)"),
     errno.ENOMEM: MORE_MEMORY,
 }
@@ -71,7 +73,7 @@ class UnsupportedCacheError(SpeccacheError):
 
 
 class PreflightError(SpeccacheError):
-    """A check made before any forward says no."""
+    """A check failed before the first forward."""
 
     exit_code = 1
 
@@ -98,7 +100,7 @@ class DamagedCacheError(SpeccacheError):
 
 
 class DamagedFileError(DamagedCacheError):
-    """Damage at a known place, before a caller has added the remedy that fits its task."""
+    """Corruption in a known file, before a caller has added the remedy that fits its task."""
 
     def __init__(self, file: str, cause: str) -> None:
         super().__init__(file, cause)

@@ -17,8 +17,8 @@ def require_extra(extra: str, purpose: str) -> None:
     The remedy names the packages and not the extra, so it needs no checkout and no index that
     knows speccache. `purpose` begins the message, as in "Capturing needs ...".
     """
-    faults = {wanted: fault for wanted in _requirements(extra) if (fault := _fault(wanted))}
-    if not faults:
+    unmet = {wanted: text for wanted in _requirements(extra) if (text := _problem(wanted))}
+    if not unmet:
         return
     # The `pip` on PATH may be another environment's, and uv makes environments without one.
     installer = (
@@ -26,9 +26,9 @@ def require_extra(extra: str, purpose: str) -> None:
         if importlib.util.find_spec("pip")
         else ["uv", "pip", "install", "--python", sys.executable]
     )
-    command = shlex.join([*installer, *(f"{wanted.name}{wanted.specifier}" for wanted in faults)])
+    command = shlex.join([*installer, *(f"{wanted.name}{wanted.specifier}" for wanted in unmet)])
     raise UsageError(
-        f"{purpose} needs speccache's extra [{extra}]: {', '.join(faults.values())}. Run: {command}"
+        f"{purpose} needs speccache's extra [{extra}]: {', '.join(unmet.values())}. Run: {command}"
     )
 
 
@@ -37,7 +37,7 @@ def _requirements(extra: str) -> list[Requirement]:
     return [each for each in stated if each.marker and each.marker.evaluate({"extra": extra})]
 
 
-def _fault(wanted: Requirement) -> str | None:
+def _problem(wanted: Requirement) -> str | None:
     try:
         version = metadata.version(wanted.name)
     except metadata.PackageNotFoundError:

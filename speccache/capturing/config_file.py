@@ -23,7 +23,7 @@ _FLOAT = re.compile(r"[-+]?(0|[1-9][0-9]*)?(\.[0-9]+([eE][-+]?[0-9]+)?|(?<=[0-9]
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|seq|map|int|float|bool|null)")
 
 
-class _Parser(yaml.composer.Composer, yaml.CBaseLoader):
+class _YamlParser(yaml.composer.Composer, yaml.CBaseLoader):
     """libyaml's parser, which unlike PyYAML's own takes tabs wherever YAML allows them.
 
     The nodes are built in Python, where deep nesting raises instead of overflowing the C stack.
@@ -53,12 +53,12 @@ def load_config(path: str | Path, kind: type[Settings] = CaptureSettings) -> dic
     try:
         documents = [
             node
-            for node in yaml.compose_all(text, Loader=_Parser)
+            for node in yaml.compose_all(text, Loader=_YamlParser)
             if not (isinstance(node, yaml.ScalarNode) and node.value == "")
         ]
-        reader = _Reader(str(path), kind)
+        reader = _ConfigReader(str(path), kind)
         if len(documents) > 1:
-            raise reader.fault(documents[1], "a second YAML document starts here. Keep one.")
+            raise reader.error_at(documents[1], "a second YAML document starts here. Keep one.")
         return reader.settings(documents[0]) if documents else {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -81,7 +81,7 @@ def load_config(path: str | Path, kind: type[Settings] = CaptureSettings) -> dic
         ) from None
 
 
-class _Reader:
+class _ConfigReader:
     """Turns YAML nodes, which know their lines and their spelling, into settings."""
 
     def __init__(self, path: str, kind: type[Settings]) -> None:
@@ -89,24 +89,24 @@ class _Reader:
         self._kind = kind
         self._num_values = 0
 
-    def fault(self, node: yaml.Node, cause: str) -> UsageError:
+    def error_at(self, node: yaml.Node, cause: str) -> UsageError:
         return UsageError(f"{self._path}, line {node.start_mark.line + 1}: {cause}")
 
     def settings(self, root: yaml.Node) -> dict[str, Any]:
         if not isinstance(root, yaml.MappingNode):
-            raise self.fault(root, "a config is 'key: value' lines, such as 'max-length: 4096'.")
+            raise self.error_at(root, "a config is 'key: value' lines, such as 'max-length: 4096'.")
         values, fields = {}, self._kind.model_fields
         required = {name: "-" for name, field in fields.items() if field.is_required()}
         for name, (key, node) in self._entries(root, as_flags=True).items():
             if name not in fields:
-                raise self.fault(key, unknown_key(key.value, list(fields)))
+                raise self.error_at(key, unknown_key(key.value, list(fields)))
             value = self._value(node, guess_types=name in _FREE_FORM)
             if value is None:
                 continue
             try:
                 values[name] = getattr(self._kind.parse({**required, name: value}), name)
             except UsageError as error:
-                raise self.fault(key, str(error).removeprefix("--")) from None
+                raise self.error_at(key, str(error).removeprefix("--")) from None
         return values
 
     def _entries(
@@ -115,24 +115,24 @@ class _Reader:
         entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, node in mapping.value:
             if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
-                raise self.fault(key, "a key must be a plain name. Write the keys out.")
+                raise self.error_at(key, "a key must be a plain name. Write the keys out.")
             if not key.style and (key.value != key.value.strip() or ":" in key.value):
-                raise self.fault(
+                raise self.error_at(
                     key, f"{key.value!r} is no name. Indent, and follow ':', with plain spaces."
                 )
             name = key.value.lstrip("-").replace("-", "_") if as_flags else key.value
             if name in entries:
                 first = entries[name][0].start_mark.line + 1
-                raise self.fault(key, f"{key.value!r} is already set on line {first}. Keep one.")
+                raise self.error_at(key, f"{key.value!r} is already set on line {first}. Keep one.")
             entries[name] = (key, node)
         return entries
 
     def _value(self, node: yaml.Node, *, guess_types: bool) -> Any:
         self._num_values += 1
         if self._num_values > _MAX_VALUES:
-            raise self.fault(node, f"over {_MAX_VALUES:,} values. Remove the aliases.")
+            raise self.error_at(node, f"over {_MAX_VALUES:,} values. Remove the aliases.")
         if not _STANDARD_TAG.fullmatch(node.tag):
-            raise self.fault(node, f"the tag {node.tag} is not supported. Write the value out.")
+            raise self.error_at(node, f"the tag {node.tag} is not supported. Write the value out.")
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, guess_types=guess_types) for item in node.value]
         if isinstance(node, yaml.MappingNode):
@@ -140,22 +140,22 @@ class _Reader:
             for name, (key, item) in self._entries(node).items():
                 # One template takes a null for false, and another for its default.
                 if item.start_mark.index == item.end_mark.index:
-                    raise self.fault(key, f"{name!r} has no value. Give one, or remove the key.")
+                    raise self.error_at(key, f"{name!r} has no value. Give one, or remove the key.")
                 members[name] = self._value(item, guess_types=guess_types)
             return members
         assert isinstance(node, yaml.ScalarNode)
         text: str = node.value
         is_escaped = node.style == '"' and not guess_types
         if is_escaped and not text.replace("\xa0", " ").isprintable():
-            raise self.fault(
+            raise self.error_at(
                 node, f"{text!r} holds a control character. Put a backslash in single quotes."
             )
         if node.style:
             return text
         if node.end_mark.line > node.start_mark.line:
-            raise self.fault(node, f"{text!r} runs over several lines. Check the indentation.")
+            raise self.error_at(node, f"{text!r} runs over several lines. Check the indentation.")
         if text.startswith(("\u201c", "\u201d", "\u2018", "\u201e")):
-            raise self.fault(node, f"{text} is in typographic quotes. Use straight ones.")
+            raise self.error_at(node, f"{text} is in typographic quotes. Use straight ones.")
         text = text.strip()
         if text in _NULLS:
             return None

@@ -1,4 +1,4 @@
-"""From --fields and --layers to fields of hidden states, alike for every engine."""
+"""Turns --fields and --layers into the fields of hidden states, for every engine."""
 
 from collections.abc import Mapping
 
@@ -57,8 +57,8 @@ def _check_layers(layers: tuple[Layer, ...], num_layers: int) -> None:
         raise UsageError(
             "--layers needs a layer's number. For the final state alone, give --fields last."
         )
-    for place, layer in enumerate(layers):
-        if layer in layers[:place]:
+    for position, layer in enumerate(layers):
+        if layer in layers[:position]:
             raise UsageError(f"--layers lists {layer} twice. List each layer once.")
         if layer != "final" and not -1 <= layer < num_layers:
             raise UsageError(

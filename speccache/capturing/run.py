@@ -118,7 +118,7 @@ def capture(
 
 
 def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:
-    """Load the producer, and write all that this rank owes."""
+    """Load the producer, and write this rank's missing shards."""
     try:
         reporter.note("Loading the model.")
         producer.tokenizer = writer.plan.tokenizer
@@ -180,15 +180,15 @@ def _write_stream(producer: Producer, writer: Writer) -> None:
 
 
 def _write_batch(producer: Producer, writer: Writer, batch: Sequence[Prompt]) -> None:
-    answers = 0
-    for answers, values in enumerate(producer.forward(batch), 1):
-        if answers > len(batch):
+    count = 0
+    for count, values in enumerate(producer.forward(batch), 1):
+        if count > len(batch):
             break
-        _write(writer, batch[answers - 1], values)
-    if answers != len(batch):
+        _write(writer, batch[count - 1], values)
+    if count != len(batch):
         raise CaptureError(
             f"{type(producer).__name__}.forward gave "
-            f"{'too many' if answers > len(batch) else 'too few'} "
+            f"{'too many' if count > len(batch) else 'too few'} "
             f"results for a batch of {len(batch)} prompts. It must give one for each."
         )
 

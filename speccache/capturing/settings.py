@@ -113,29 +113,29 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
-        """Validate `values`, and word any fault in terms of the flags."""
+        """Validate `values`, and word any error in terms of the flags."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            faults: dict[str, str] = {}
-            for fault in error.errors():
-                flag = "--" + str(fault["loc"][0]).replace("_", "-")
-                if fault["type"] == "missing":
+            lines: dict[str, str] = {}
+            for item in error.errors():
+                flag = "--" + str(item["loc"][0]).replace("_", "-")
+                if item["type"] == "missing":
                     text = f"{flag} is required: give the flag, or its key in a --config file"
-                elif fault["type"] == "extra_forbidden":
-                    text = unknown_key(str(fault["loc"][0]), list(cls.model_fields))
-                elif isinstance(fault["input"], str) and not fault["input"]:
+                elif item["type"] == "extra_forbidden":
+                    text = unknown_key(str(item["loc"][0]), list(cls.model_fields))
+                elif isinstance(item["input"], str) and not item["input"]:
                     text = f"{flag} is empty: give it a value"
-                elif fault["type"].startswith("date_"):
-                    text = f"{flag}: {fault['input']!r} is no date: write it like 2031-12-24"
-                elif fault["type"] == "string_unicode":
-                    text = f"{flag}: {fault['input']!r} is not UTF-8: rename it, or link to it"
-                elif fault["type"] == "value_error":
-                    text = f"{flag}: {fault['ctx']['error']}"
+                elif item["type"].startswith("date_"):
+                    text = f"{flag}: {item['input']!r} is no date: write it like 2031-12-24"
+                elif item["type"] == "string_unicode":
+                    text = f"{flag}: {item['input']!r} is not UTF-8: rename it, or link to it"
+                elif item["type"] == "value_error":
+                    text = f"{flag}: {item['ctx']['error']}"
                 else:
-                    text = f"{flag}: {fault['msg']} (got {fault['input']!r})"
-                faults.setdefault(flag, text)
-            raise UsageError("\n".join(faults.values())) from None
+                    text = f"{flag}: {item['msg']} (got {item['input']!r})"
+                lines.setdefault(flag, text)
+            raise UsageError("\n".join(lines.values())) from None
 
 
 class CaptureSettings(Settings):

@@ -41,16 +41,15 @@ class _Command(TyperCommand):
         try:
             if not (left_over := super().parse_args(ctx, args)):
                 return []
-            fault = (
+            cause = (
                 f"{left_over[0]!r} belongs to no flag. A flag takes one value: repeat the flag, "
                 "join a list with commas, or put a glob in quotes"
             )
         except _ParseError as error:
-            fault = error.format_message().removesuffix(".")
-        terminal = Terminal(as_json=as_json)
-        with terminal.running():
+            cause = error.format_message().removesuffix(".")
+        with Terminal(as_json=as_json).running() as terminal:
             terminal.quiet = not Rank.find().is_rank_zero
-            raise UsageError(f"{fault}. See `speccache {self.name} --help`.")
+            raise UsageError(f"{cause}. See `speccache {self.name} --help`.")
 
 
 def make_app(wanted: str | None = None) -> typer.Typer:

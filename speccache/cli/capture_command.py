@@ -140,8 +140,7 @@ def capture(
     After any interruption, the same command resumes. The ranks of torchrun, srun or mpirun share
     the work.
     """
-    terminal = Terminal(as_json=as_json)
-    with terminal.running(_INTERRUPTED):
+    with Terminal(as_json=as_json).running(_INTERRUPTED) as terminal:
         terminal.quiet = not Rank.find().is_rank_zero
         settings = over_config(config, given_flags(context, CaptureSettings.model_fields))
         if settings.dry_run and terminal.quiet:

@@ -27,7 +27,7 @@ from speccache.cli.flags import (
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
-from speccache.reporting import format_bytes, name_some
+from speccache.reporting import format_bytes, format_count, name_some
 
 
 def validate(
@@ -64,9 +64,8 @@ def validate(
     local_cache: LocalCacheFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Read every byte of a cache, judge what its values mean, and list all that is wrong."""
-    terminal = Terminal(as_json=as_json)
-    with terminal.running():
+    """Read every byte of a cache, check what its values mean, and list all that is wrong."""
+    with Terminal(as_json=as_json).running() as terminal:
         found = validation.validate(
             cache,
             reporter=terminal,
@@ -121,7 +120,7 @@ def _validation_lines(cache: str, found: Validation) -> Iterator[str]:
     count = len(found.problems)
     # Its lack of a manifest is one problem.
     is_only_unfinished = not found.complete and count == 1
-    verdict = f"invalid: {count:,} problem{'s' * (count > 1)}"
+    verdict = f"invalid: {format_count(count, 'problem')}"
     yield f"{cache} is {'incomplete' if is_only_unfinished else verdict}. {found.remedy}"
 
 
@@ -143,8 +142,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a cache's identity, fields, counts, sizes and progress."""
-    terminal = Terminal(as_json=as_json)
-    with terminal.running():
+    with Terminal(as_json=as_json).running() as terminal:
         declared, file = _declared(context), None if html is None else page.page_file(html)
         report = summary.inspect(cache, reporter=terminal, **declared)
         for warning in (*report.get("warnings", ()), *report.get("problems", ())):
@@ -183,8 +181,7 @@ def diff(
     as_json: JsonFlag = False,
 ) -> None:
     """Say whether two caches are the same and, if not, where and by how much."""
-    terminal = Terminal(as_json=as_json)
-    with terminal.running():
+    with Terminal(as_json=as_json).running() as terminal:
         found = compare.diff(first, second, reporter=terminal, quick=quick, logit_rows=logit_rows)
         verdict = f"are the same: digest {found.digests[0]}" if found.same else "differ:"
         lines = [

@@ -76,15 +76,15 @@ def convert(
 
     The source is never changed. After any interruption, the same command resumes.
     """
-    terminal = Terminal(as_json=as_json)
-    with terminal.running(_INTERRUPTED):
+    with Terminal(as_json=as_json).running(_INTERRUPTED) as terminal:
         # Imported here, since it needs torch.
         from speccache.converting import run
 
         terminal.quiet = not Rank.find().is_rank_zero
         settings = {name: value for name, value in context.params.items() if name != "as_json"}
         report = run.convert(**settings, reporter=terminal)
-        rows = views.counts(report) | {"size": "about " * dry_run + format_bytes(report["bytes"])}
+        size = format_bytes(report["bytes"])
+        rows = views.counts(report) | {"size": f"about {size}" if dry_run else size}
         if report.get("digest"):
             rows = views.cache_rows(report)
         state = "go" if dry_run else "complete"

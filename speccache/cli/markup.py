@@ -21,7 +21,7 @@ def tag(name: str, *children: str | Iterable[str], **attributes: object) -> Mark
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> Markup:
-    head = [tag("tr", (tag("th", name) for name in heads))] * bool(heads)
+    head = [tag("tr", (tag("th", name) for name in heads))] if heads else []
     body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
     return tag("div", tag("table", head, body, class_=kind), class_="scroll")
 

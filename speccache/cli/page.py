@@ -1,6 +1,5 @@
 """`inspect --html`: one page with no script, which loads nothing."""
 
-import json
 from collections.abc import Iterator, Mapping
 from importlib import resources
 from pathlib import Path
@@ -10,7 +9,7 @@ from speccache.checks.statistics import OUTLIER
 from speccache.cli import views
 from speccache.cli.markup import Markup, table, tag
 from speccache.errors import UsageError
-from speccache.reporting import format_bytes, name_some
+from speccache.reporting import format_bytes, format_count, name_some
 
 _START = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -33,7 +32,7 @@ def page_file(name: str) -> Path:
     return file
 
 
-def render(report: Report, survey: Report) -> str:
+def render(report: Report, statistics: Report) -> str:
     style = Markup(resources.files("speccache.cli").joinpath("page.css").read_text())
     model = report["origin"].get("model")
     totals = {
@@ -55,12 +54,12 @@ def render(report: Report, survey: Report) -> str:
         tag("div", (tag("div", tag("b", n), name) for name, n in totals.items()), class_="totals"),
         tag(
             "main",
-            _section("Lengths", _lengths(survey["lengths"])),
-            _section("The teacher's entropy", _entropy(survey["entropy"])),
-            _section("Sources", _sources(survey["sources"])),
-            _section("Rejects", _rejects(survey["rejects"], report["rejected"])),
-            _section("States by layer", _states(survey["states"], report), "wide"),
-            _section("Samples", _samples(survey["samples"]), "wide"),
+            _section("Lengths", _lengths(statistics["lengths"])),
+            _section("The teacher's entropy", _entropy(statistics["entropy"])),
+            _section("Sources", _sources(statistics["sources"])),
+            _section("Rejects", _rejects(statistics["rejects"], report["rejected"])),
+            _section("States by layer", _states(statistics["states"], report), "wide"),
+            _section("Samples", _samples(statistics["samples"]), "wide"),
             _section("Identity", _identity(report), "wide"),
         ),
     )
@@ -93,7 +92,7 @@ def _entropy(entropy: Report | None) -> Iterator[str]:
         "p",
         "Mean {mean:.2f} nats in {rows:,} supervised rows. Its best token is the data's in "
         "{agreement:.0%}.".format_map(entropy),
-        " Only the stored top-k tokens count, renormalised." * (entropy["from"] == "top-k"),
+        " Only the stored top-k tokens count, renormalised." if entropy["from"] == "top-k" else "",
     )
     yield _histogram(entropy, "row", "nats")
 
@@ -101,20 +100,19 @@ def _entropy(entropy: Report | None) -> Iterator[str]:
 def _histogram(values: Report, counted: str, unit: str) -> Markup:
     counts, step = values["counts"], values["step"]
     width, base = _CHART_WIDTH / len(counts), _MARGIN + _CHART_HEIGHT
-    edges = [_number(place * step) for place in range(len(counts) + 1)]
+    edges = [_number(position * step) for position in range(len(counts) + 1)]
     parts = [tag("line", x1=0, x2=_CHART_WIDTH, y1=base, y2=base)]
-    for place, count in enumerate(counts):
+    for position, count in enumerate(counts):
+        low, high = edges[position : position + 2]
         # A lone long sample must still show.
-        height = max(_CHART_HEIGHT * count / max(counts), 1.5 * bool(count))
-        box = {"x": place * width, "y": base - height, "width": width - 2, "height": height}
-        hint = tag(
-            "title", f"{_count(count, counted)} from {edges[place]} to {edges[place + 1]} {unit}"
-        )
+        height = max(_CHART_HEIGHT * count / max(counts), 1.5 if count else 0)
+        box = {"x": position * width, "y": base - height, "width": width - 2, "height": height}
+        hint = tag("title", f"{format_count(count, counted)} from {low} to {high} {unit}")
         parts.append(tag("rect", hint, **{name: f"{size:.1f}" for name, size in box.items()}))
-        if place % 5 == 0 and place * width < _CHART_WIDTH - 110:
-            parts.append(tag("text", edges[place], x=f"{place * width:.1f}", y=base + 14))
+        if position % 5 == 0 and position * width < _CHART_WIDTH - 110:
+            parts.append(tag("text", low, x=f"{position * width:.1f}", y=base + 14))
     peak = min(counts.index(max(counts)) * width, _CHART_WIDTH - 110)
-    parts.append(tag("text", _count(max(counts), counted), x=f"{peak:.1f}", y=_MARGIN - 5))
+    parts.append(tag("text", format_count(max(counts), counted), x=f"{peak:.1f}", y=_MARGIN - 5))
     parts.append(tag("text", f"{edges[-1]} {unit}", x=_CHART_WIDTH, y=base + 14, text_anchor="end"))
     return tag("svg", parts, viewBox=f"0 0 {_CHART_WIDTH} {base + _MARGIN}", role="img")
 
@@ -170,11 +168,11 @@ def _states(states: list[Report], report: Report) -> Iterator[str]:
             _number(row["first_token_norm"]),
             _number(row["largest_value"]),
             name_some(row["outlier_channels"], 4) or "none",
-            *[errors.get(row["column"], "")] * bool(errors),
+            *([errors.get(row["column"], "")] if errors else []),
         ]
         for row in states
     )
-    yield table([*heads, *["codec's error"] * bool(errors)], rows, "numbers")
+    yield table([*heads, "codec's error"] if errors else heads, rows, "numbers")
     yield tag(
         "p",
         f"From {states[0]['rows']:,} rows spread over the cache. An outlier channel has over "
@@ -184,13 +182,13 @@ def _states(states: list[Report], report: Report) -> Iterator[str]:
 
 def _samples(samples: list[Report]) -> Iterator[str]:
     yield tag("p", "Supervised tokens are ", tag("mark", "marked"), ".")
-    for place, sample in enumerate(samples):
+    for position, sample in enumerate(samples):
         title = tag(
             "summary",
             tag("b", str(sample["index"])),
             " · ",
             tag("bdi", sample["id"]),
-            [" · ", tag("bdi", sample["source"])] * bool(sample["source"]),
+            [" · ", tag("bdi", sample["source"])] if sample["source"] else [],
             " · {tokens:,} tokens, {supervised_tokens:,} supervised".format_map(sample),
         )
         spans = [
@@ -199,7 +197,7 @@ def _samples(samples: list[Report]) -> Iterator[str]:
         ]
         if more := sample["tokens"] - sample["shown_tokens"]:
             spans.append(tag("i", f" and {more:,} more tokens"))
-        yield tag("details", title, tag("pre", spans), **({} if place else {"open": ""}))
+        yield tag("details", title, tag("pre", spans), **({} if position else {"open": ""}))
 
 
 def _shortened(text: str) -> list[str]:
@@ -219,23 +217,11 @@ def _identity(report: Report) -> Iterator[str]:
         report["identity"],
     )
     rows = (
-        [
-            name,
-            tag(
-                "span",
-                _shortened(
-                    value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                ),
-            ),
-        ]
+        [name, tag("span", _shortened(views.as_text(value)))]
         for part in parts
         for name, value in (part or {}).items()
     )
     yield table([], rows, "facts")
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _number(value: float) -> str:

@@ -43,16 +43,20 @@ def _report(preflight: Preflight) -> dict[str, Any]:
     }
 
 
+def _size(size: int, codec: Codec) -> str:
+    return format_bytes(size) if codec.name == "raw" else f"about {format_bytes(size)}"
+
+
 def _lines(preflight: Preflight) -> Iterator[str | Text]:
     report, free = _report(preflight), preflight.free_bytes
-    rows = views.counts(report) | {
-        "size": "at most " * report["bytes_are_upper_bound"]
-        + "about " * (preflight.plan.codec.name != "raw")
-        + format_bytes(report["bytes"])
-        + ("" if free is None else f", with {format_bytes(free)} free"),
-        "shards": f"{report['shards']:,}"
-        + f", {preflight.shards_done:,} written already" * bool(preflight.shards_done),
-    }
+    size = _size(report["bytes"], preflight.plan.codec)
+    rows = views.counts(report)
+    rows["size"] = f"at most {size}" if report["bytes_are_upper_bound"] else size
+    if free is not None:
+        rows["size"] += f", with {format_bytes(free)} free"
+    rows["shards"] = f"{report['shards']:,}"
+    if preflight.shards_done:
+        rows["shards"] += f", {preflight.shards_done:,} written already"
     title = "Plan, if every answer reaches --max-new-tokens" if preflight.plan.generates else "Plan"
     yield from views.table(title, rows)
     yield from views.table("Fields", views.field_rows(report))
@@ -83,7 +87,7 @@ def dry_run(job: Capture, terminal: Terminal) -> None:
     decoder = SpanDecoder(job.source.tokenizer_json())
     lines = list(_lines(preflight))
     sizes = {
-        name: "about " * (name != "raw") + format_bytes(size) + ", lossy" * Codec.parse(name).lossy
+        name: _size(size, Codec.parse(name)) + (", lossy" if Codec.parse(name).lossy else "")
         for name, size in preflight.bytes_by_codec.items()
     }
     lines += views.table("Size by --codec", sizes)

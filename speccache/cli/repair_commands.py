@@ -16,7 +16,7 @@ from speccache.repairing import merge as merging
 from speccache.repairing import repair as repairing
 from speccache.repairing.salvage import salvage
 from speccache.repairing.settings import OVERRIDES
-from speccache.reporting import name_some
+from speccache.reporting import format_count, name_some
 from speccache.storage import open_store
 from speccache.writing.ranks import Rank
 
@@ -29,13 +29,13 @@ def repair(
     cache: CacheArgument,
     backups: Annotated[
         list[str] | None,
-        flag("CACHE", "Take sound files from this copy, or merged cache. Repeatable.", "--backup"),
+        flag("CACHE", "Take intact files from this copy, or merged cache. Repeatable.", "--backup"),
     ] = None,
     accept_new_digest: Annotated[
         bool, typer.Option("--accept-new-digest", help="Go on where the new values differ.")
     ] = False,
     salvage_into: Annotated[
-        str | None, flag("CACHE", "Only copy the sound samples into a new cache.", "--salvage")
+        str | None, flag("CACHE", "Only copy the intact samples into a new cache.", "--salvage")
     ] = None,
     reopen: Annotated[
         bool,
@@ -73,8 +73,7 @@ def repair(
     It captures only those shards again, with the settings that the cache records. After any
     interruption, the same command resumes. Under torchrun the ranks share the work.
     """
-    terminal = Terminal(as_json=as_json)
-    with terminal.running(_INTERRUPTED):
+    with Terminal(as_json=as_json).running(_INTERRUPTED) as terminal:
         terminal.quiet = not Rank.find().is_rank_zero
         given = given_flags(context, OVERRIDES)
         if salvage_into is not None:
@@ -98,7 +97,7 @@ def repair(
 
 def _repair_lines(cache: str, done: repairing.Repair, dry_run: bool) -> Iterator[Any]:
     if not done.damage:
-        yield f"{cache} is sound, and was left as it is: digest {done.digest}"
+        yield f"{cache} is intact, and was left as it is: digest {done.digest}"
         return
     for path in {**done.damage, **done.mended}:
         steps = (done.damage.get(path), done.mended.get(path))
@@ -106,14 +105,14 @@ def _repair_lines(cache: str, done: repairing.Repair, dry_run: bool) -> Iterator
     for settings in done.settings.values():
         yield from views.settings("The capture's settings", settings)
     if done.set_aside:
-        place = "/".join(done.set_aside[0].split("/")[:3])
-        yield f"The files that were replaced are in {cache}/{place}. Delete them when you like."
+        folder = "/".join(done.set_aside[0].split("/")[:3])
+        yield f"The files that were replaced are in {cache}/{folder}. Delete them when you like."
     if dry_run:
         yield "Nothing was changed. Run the command without --dry-run to repair."
     elif done.digest is None:
         yield f"{cache} is incomplete now. Run what wrote it again: it redoes only those files."
     elif done.original_digest is None:
-        yield f"{cache} is sound: digest {done.digest}. No earlier digest was left to compare."
+        yield f"{cache} is intact: digest {done.digest}. No earlier digest was left to compare."
     elif done.digest == done.original_digest:
         yield f"{cache} is repaired, and has its original digest {done.digest}"
     else:
@@ -125,11 +124,14 @@ def _salvage(cache: str, out: str, terminal: Terminal) -> None:
     report = describe_manifest(open_store(out), saved.manifest)
     # Where not even their ids are left, one entry stands for all of a shard's samples.
     shards = sum(reject.id == reject.file for reject in saved.lost)
+    losses = f"Lost: {len(saved.lost) - shards:,} by id"
+    if shards:
+        losses += f", and {format_count(shards, 'whole shard')}"
+    if saved.lost:
+        losses += f", listed in {shlex.quote(out)}/rejects.jsonl"
     lines = [
         *views.table(f"{out}: complete", views.cache_rows(report)),
-        f"Lost: {len(saved.lost) - shards:,} by id"
-        + f", and {shards:,} whole shard{'s' * (shards > 1)}" * bool(shards)
-        + f", listed in {shlex.quote(out)}/rejects.jsonl" * any(saved.lost),
+        losses,
         *(f"  - {reject}" for reject in saved.lost[:_SHOWN_LOST]),
     ]
     if saved.lost_files:
@@ -153,8 +155,7 @@ def merge(
 
     Shards are cloned or linked where the file system allows, and else copied as they are.
     """
-    terminal = Terminal(as_json=as_json)
-    with terminal.running(_INTERRUPTED):
+    with Terminal(as_json=as_json).running(_INTERRUPTED) as terminal:
         names = [name for text in allow or () for name in text.replace(",", " ").split()]
         done = merging.merge(caches, out, allow=names, copy=copy, reporter=terminal)
         report = describe_manifest(open_store(out), done.manifest)

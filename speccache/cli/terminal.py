@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, TextIO, cast
+from typing import Annotated, Any, Self, TextIO, cast
 
 import typer
 from rich.console import Console
@@ -25,7 +25,7 @@ _AGAIN = "and run the command again."
 
 
 def printable(text: str) -> str:
-    """Spell out whatever a terminal would obey instead of showing."""
+    """Escape the control characters that a terminal would interpret."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -35,7 +35,7 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-class _Optional:
+class _BestEffortStream:
     """A stream that may be lost: a closed or full log stops no work, and changes no exit code."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -71,7 +71,7 @@ def _native_prints_to_stderr() -> Iterator[None]:
 
 
 class Terminal(Reporter):
-    """Set `quiet` on ranks other than the first, which speak only of their own trouble."""
+    """Set `quiet` on ranks other than the first, which then print only warnings and errors."""
 
     def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
@@ -82,7 +82,7 @@ class Terminal(Reporter):
                 stream.reconfigure(errors="backslashreplace")
         self._stdout = sys.stdout
         self._out = _Console(file=sys.stdout, soft_wrap=True)
-        self._err = Console(file=cast(TextIO, _Optional(sys.stderr)), soft_wrap=True)
+        self._err = Console(file=cast(TextIO, _BestEffortStream(sys.stderr)), soft_wrap=True)
         self._progress = ProgressDisplay(self._err)
         self._diversion = contextlib.ExitStack()
 
@@ -111,7 +111,7 @@ class Terminal(Reporter):
                 self._out.print(_as_text(line))
 
     @contextlib.contextmanager
-    def running(self, interrupted: str = "Interrupted.") -> Iterator[None]:
+    def running(self, interrupted: str = "Interrupted.") -> Iterator[Self]:
         """Turn errors into a message and an exit code, and keep libraries' prints off stdout."""
         try:
             with (
@@ -121,7 +121,7 @@ class Terminal(Reporter):
             ):
                 if self.as_json:
                     self._diversion.enter_context(_native_prints_to_stderr())
-                yield
+                yield self
         except typer.Exit:
             raise
         except SpeccacheError as error:
@@ -150,7 +150,7 @@ class Terminal(Reporter):
         self._err.print(Text.assemble(("Error: ", "bold red"), printable(message)))
         if self.as_json and not self.quiet:
             report = {"error": message, "exit_code": exit_code}
-            _Optional(self._stdout).write(json.dumps(report) + "\n")
+            _BestEffortStream(self._stdout).write(json.dumps(report) + "\n")
         return typer.Exit(exit_code)
 
 

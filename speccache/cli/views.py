@@ -16,13 +16,16 @@ _MAX_VALUE_WIDTH = 160
 MASK_LEGEND = "Supervised tokens stand between ⟦ and ⟧."
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def table(title: str, rows: Mapping[str, Any]) -> Iterator[str | Text]:
     if rows:
         yield Text(printable(title), style="bold")
     width = max(map(len, rows), default=0)
     for name, value in rows.items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        yield f"  {name:<{width}}  {text}".replace("\n", "\\n")
+        yield f"  {name:<{width}}  {as_text(value)}".replace("\n", "\\n")
 
 
 def settings(title: str, values: Mapping[str, Any]) -> Iterator[str | Text]:
@@ -53,8 +56,9 @@ def field_rows(report: Mapping[str, Any]) -> dict[str, str]:
         if layers:
             parts.append("layers " + ",".join(map(str, layers)))
         parts += [f"{name} {value}" for name, value in field["attributes"].items()]
-        size = "up to " * (field["name"] in TOPK_FIELDS) + f"{field['bytes_per_token']:,} B a token"
-        rows[field["name"]] = ", ".join([*parts, size])
+        size = f"{field['bytes_per_token']:,} B a token"
+        parts.append(f"up to {size}" if field["name"] in TOPK_FIELDS else size)
+        rows[field["name"]] = ", ".join(parts)
     return rows
 
 
@@ -63,11 +67,10 @@ def cache_rows(report: Mapping[str, Any]) -> dict[str, str]:
     if report["rejected"]:
         rows["rejected"] += ", listed in rejects.jsonl"
     rows |= cut_rows(report)
-    head = f", of which {format_bytes(report['head_bytes'])} embedding, norm and head" * bool(
-        report["head_bytes"]
-    )
-    rows["size"] = format_bytes(report["bytes"]) + head
-    codecs = f" ({', '.join(report['codecs'])})" * bool(report["codecs"])
+    rows["size"] = format_bytes(report["bytes"])
+    if report["head_bytes"]:
+        rows["size"] += f", of which {format_bytes(report['head_bytes'])} embedding, norm and head"
+    codecs = f" ({', '.join(report['codecs'])})" if report["codecs"] else ""
     rows["shards"] = f"{report['shards']:,}{codecs}"
     if lossy := report.get("lossy_codecs"):
         rows["lossy"] = f"hidden states have been through {', '.join(lossy)}"
@@ -140,5 +143,5 @@ def marked_text(spans: Iterable[Mapping[str, Any]], most: int | None = None) -> 
 
 
 def _shorten(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = as_text(value)
     return text if len(text) <= _MAX_VALUE_WIDTH else f"{text[:_MAX_VALUE_WIDTH]}… (--json has all)"

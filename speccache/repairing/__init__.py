@@ -1,1 +1,1 @@
-"""Repair, salvage and merge: making a sound cache from the files of others."""
+"""Repairs a corrupt cache, salvages its intact samples, and merges caches."""

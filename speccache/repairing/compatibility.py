@@ -107,7 +107,7 @@ def count_duplicates(caches: Sequence[Cache], allowed: Collection[str], reporter
 
 
 def _contents(manifest: Manifest) -> dict[str, Any]:
-    """What a manifest states once for all its samples."""
+    """Return what a manifest states once for all its samples."""
     weights = manifest.file(paths.WEIGHTS)
     return {
         **manifest.model_dump(mode="json", include={"target", "tokenizer", "head"}),
@@ -126,7 +126,7 @@ def _identities(manifest: Manifest, allowed: Collection[str]) -> Iterator[dict[s
 
 
 def _token_keys(cache: Cache, stage: str, reporter: Reporter) -> Iterator[int]:
-    """Yield a hash of each sample's ids. Its values would not do: their bits vary by batch."""
+    """Yield a hash of each sample's token ids. The bits of its values vary with the batch."""
     for done, entry in enumerate(cache.manifest.shards, 1):
         with cache.store.open(entry.path) as file:
             file.require_size(entry.bytes)

@@ -1,4 +1,4 @@
-"""What a cache should hold, from the best of its documents that is still sound."""
+"""Reads what a cache should hold from its manifest or, if that is lost, from its plans."""
 
 import contextlib
 from collections import Counter
@@ -21,7 +21,7 @@ DERIVED = (paths.INDEX, paths.REJECTS, paths.MANIFEST)
 
 @dataclass(frozen=True)
 class ExpectedShard:
-    """A shard's place in the cache."""
+    """A shard that the cache should hold. `position` counts the shards of all its plans."""
 
     position: int
     path: str
@@ -35,13 +35,13 @@ class ExpectedShard:
 @dataclass(frozen=True)
 class ExpectedContents:
     store: Store
-    #: The manifest, in its place or withdrawn. Without one, the first plan.
+    #: The published or withdrawn manifest. Without one, this is the first plan.
     contents: Manifest | Plan
     plans: dict[str, PlanSummary]
-    slots: dict[str, ExpectedShard]
-    #: The other files that do not derive from the shards. None where nothing vouches for one.
+    shards: dict[str, ExpectedShard]
+    #: The other files that do not derive from the shards. None means an unknown checksum.
     files: dict[str, FileEntry | None]
-    #: Whether readers find a sound manifest.
+    #: Whether readers find an intact manifest.
     published: bool
 
     @classmethod
@@ -55,35 +55,34 @@ class ExpectedContents:
 
     @classmethod
     def of(cls, store: Store, manifest: Manifest, *, published: bool = True) -> Self:
-        slots = {}
+        shards = {}
         numbers: Counter[str] = Counter()
         for position, entry in enumerate(manifest.shards):
-            slots[entry.path] = ExpectedShard(
+            shards[entry.path] = ExpectedShard(
                 position, entry.path, entry.plan, numbers[entry.plan], entry
             )
             numbers[entry.plan] += 1
         files: dict[str, FileEntry | None] = dict.fromkeys([paths.WEIGHTS] if manifest.head else [])
         files |= {entry.path: entry for entry in manifest.files if entry.path not in DERIVED}
         plans = {plan.id: plan for plan in manifest.plans}
-        return cls(store, manifest, plans, slots, files, published)
+        return cls(store, manifest, plans, shards, files, published)
 
     @classmethod
     def _by_plans(cls, store: Store) -> Self:
-        documents = [paths.PLAN]
-        if is_merged := store.exists(paths.MERGE):
-            documents = list(
-                map(paths.merged_plan, folder.read_document(store, paths.MERGE, Merge).plans)
-            )
+        documents, merge_files = [paths.PLAN], []
+        if store.exists(paths.MERGE):
+            plan_ids = folder.read_document(store, paths.MERGE, Merge).plans
+            documents, merge_files = [*map(paths.merged_plan, plan_ids)], [paths.MERGE]
         plans = [folder.read_plan(store, path) for path in dict.fromkeys(documents)]
-        places = [(plan.id, number) for plan in plans for number in range(len(plan.shards))]
-        slots = [ExpectedShard(n, paths.shard(n), *place, None) for n, place in enumerate(places)]
-        files: dict[str, FileEntry | None] = dict.fromkeys(documents + [paths.MERGE] * is_merged)
+        numbers = [(plan.id, number) for plan in plans for number in range(len(plan.shards))]
+        shards = [ExpectedShard(n, paths.shard(n), *pair, None) for n, pair in enumerate(numbers)]
+        files: dict[str, FileEntry | None] = dict.fromkeys(documents + merge_files)
         files |= dict.fromkeys(filter(store.exists, ATTACHMENTS))
         if plans[0].has_head:
             files |= {paths.HEAD: None, paths.WEIGHTS: None}
             with contextlib.suppress(DamagedFileError):
                 files[paths.WEIGHTS] = folder.read_document(store, paths.HEAD, HeadDocument).weights
-        by_path = {slot.path: slot for slot in slots}
+        by_path = {shard.path: shard for shard in shards}
         return cls(store, plans[0], {plan.id: plan for plan in plans}, by_path, files, False)
 
     @property
@@ -98,7 +97,7 @@ class ExpectedContents:
             return self.manifest.head if self.manifest else None
         return folder.read_document(self.store, paths.HEAD, HeadDocument).head
 
-    def file_fault(self, path: str) -> str | None:
+    def file_problem(self, path: str) -> str | None:
         """Say what is wrong with one of `files`."""
         try:
             if (entry := self.files[path]) is not None:
@@ -128,6 +127,6 @@ def read_expected_contents(store: Store) -> ExpectedContents:
     except DamagedFileError as error:
         folder.require_present(store)
         raise DamagedCacheError(
-            f"{store.name} has no sound manifest, and its {error.file} {error.cause}, so nothing "
+            f"{store.name} has no intact manifest, and its {error.file} {error.cause}, so nothing "
             f"says what it should hold. Give a copy with --backup. Or: {folder.HOW_TO_FINISH}"
         ) from None

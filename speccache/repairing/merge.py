@@ -1,4 +1,4 @@
-"""`speccache merge`: one cache from several, with no tensor read or written where links work."""
+"""`speccache merge`: joins caches. Where hard links work, it reads and writes no tensor."""
 
 import contextlib
 import itertools

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,10 +21,11 @@ from speccache.reading.folder import as_damage
 from speccache.reading.shard import ShardReader
 from speccache.repairing.damage_report import DamageReport
 from speccache.repairing.expected_contents import ATTACHMENTS, ExpectedShard
-from speccache.repairing.replacing import FileReplacer, Quarantine, Replacement
+from speccache.repairing.replacing import FileReplacer, Replacement
 from speccache.repairing.settings import find_settings, was_captured
 from speccache.reporting import Reporter, format_bytes
 from speccache.storage import Store, open_store
+from speccache.writing.finish import summarize
 from speccache.writing.job import Rewrite
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.ranks import Rank
@@ -53,11 +53,11 @@ def open_work_directory(store: Store, plan_id: str) -> Store:
 
 
 def prepare_from_shard(
-    survey: DamageReport, slot: ExpectedShard, plan: Plan, workshop: Store
+    report: DamageReport, shard: ExpectedShard, plan: Plan, work_directory: Store
 ) -> bool:
     """Publish a shard's prompts from its own tokens, if the damage has spared all of them."""
-    planned, description = plan.shards[slot.number], survey.own_description(slot)
-    records = survey.records(slot) or []
+    planned, description = plan.shards[shard.number], report.own_description(shard)
+    records = report.records(shard) or []
     entries: list[Entry] = [*description.rejects] if description else []
     # A sample that its forward rejected shaped its neighbours' batches, and left no tokens.
     if (len(records), len(entries)) != (planned.samples, planned.rejects):
@@ -69,12 +69,12 @@ def prepare_from_shard(
     if not isinstance(new_tokens, int):
         return False
     try:
-        with as_damage(slot.path), survey.outline.store.open(slot.path) as file:
-            shard = ShardReader(file, survey.checker.columns)
+        with as_damage(shard.path), report.store.open(shard.path) as file:
+            reader = ShardReader(file, report.checker.columns)
             for record in records:
                 if record is None:
                     return False
-                ids, mask = shard.sample(record).ids_and_mask()
+                ids, mask = reader.sample(record).ids_and_mask()
                 # A generated answer is the supervised run at the end.
                 end = len(np.trim_zeros(~mask, "b")) if new_tokens else len(ids)
                 entries.append(
@@ -94,27 +94,26 @@ def prepare_from_shard(
     with contextlib.closing(Spool(None, None)) as spool:
         for entry in entries:
             spool.add(entry)
-        publish_prepared(workshop, planned.prompts, map(spool.encoded, range(len(spool))))
+        publish_prepared(work_directory, planned.prompts, map(spool.encoded, range(len(spool))))
     return True
 
 
-@dataclass(frozen=True)
 class RecapturePlanner:
     """Decides which plan can recapture each file that still lacks a replacement."""
 
-    report: DamageReport
-    replacer: FileReplacer
-    quarantine: Quarantine
+    def __init__(self, replacer: FileReplacer) -> None:
+        self.replacer = replacer
+        self.expected = replacer.expected
 
     def collect(self, *, any_values: bool) -> None:
         """Accept the files that this run, or an interrupted one, has captured again."""
-        for plan, there, path in list(self._assignments()):
-            work_directory = open_work_directory(self.report.outline.store, plan.id)
-            offer = Replacement(work_directory, there, "captured again")
-            if self._is_intact(path, offer) and (
-                any_values or self.replacer.is_original(path, offer)
+        for plan, source_path, path in list(self._assignments()):
+            work_directory = open_work_directory(self.expected.store, plan.id)
+            candidate = Replacement(work_directory, source_path, "captured again")
+            if self._is_intact(path, candidate) and (
+                any_values or self.replacer.is_original(path, candidate)
             ):
-                self.replacer.accept(path, offer)
+                self.replacer.accept(path, candidate)
 
     def unobtainable(self) -> list[str]:
         obtainable = {path for _, _, path in self._assignments()}
@@ -124,66 +123,66 @@ class RecapturePlanner:
         """Prepare each plan's work directory, and return what the ranks are to capture."""
         self._require_room()
         by_plan: dict[str, dict[str, str]] = {}
-        for plan, there, path in self._assignments():
-            by_plan.setdefault(plan.id, {})[there] = path
+        for plan, source_path, path in self._assignments():
+            by_plan.setdefault(plan.id, {})[source_path] = path
         return [self._prepare_plan(plan_id, wanted) for plan_id, wanted in by_plan.items()]
 
     def _assignments(self) -> Iterator[tuple[PlanSummary, str, str]]:
-        """Yield the plan that can give each wanted file, its path there, and its path here."""
-        expected = self.report.outline
+        """Yield each wanted file's plan, its path in that plan, and its path in the cache."""
+        expected = self.expected
         plans = {plan.id: plan for plan in expected.plans.values() if was_captured(plan)}
         documents = {expected.plan_path(plan_id): plan for plan_id, plan in plans.items()}
-        slots = [expected.slots[path] for path in self.replacer.wanted if path in expected.slots]
-        busy = [plans[slot.plan] for slot in slots if slot.plan in plans]
+        shards = [expected.shards[path] for path in self.replacer.wanted if path in expected.shards]
+        busy = [plans[shard.plan] for shard in shards if shard.plan in plans]
         for path in self.replacer.wanted:
-            if (slot := expected.slots.get(path)) and slot.plan in plans:
-                yield plans[slot.plan], paths.shard(slot.number), path
+            if (shard := expected.shards.get(path)) and shard.plan in plans:
+                yield plans[shard.plan], paths.shard(shard.number), path
             elif path in documents:
                 yield documents[path], paths.PLAN, path
             elif plans and path in (*_HEAD_FILES, *ATTACHMENTS):
                 yield [*busy, *plans.values()][0], path, path
 
     def _prepare_plan(self, plan_id: str, wanted: dict[str, str]) -> RecapturePlan:
-        expected = self.report.outline
+        expected = self.expected
         work_directory = open_work_directory(expected.store, plan_id)
         work_directory.remove_tree(paths.PREPARED)
         head = any(path in wanted for path in _HEAD_FILES)
         # `collect` refused any files that are still there: they have other values or are corrupt.
-        for there in {*wanted, *(_HEAD_FILES if head else ()), *ATTACHMENTS} - {paths.PLAN}:
-            self.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{there}")
-        slots = [expected.slots[path] for path in wanted.values() if path in expected.slots]
+        for source_path in {*wanted, *(_HEAD_FILES if head else ()), *ATTACHMENTS} - {paths.PLAN}:
+            self.replacer.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{source_path}")
+        shards = [expected.shards[path] for path in wanted.values() if path in expected.shards]
         has_prompts = False
         if plan := self.replacer.plan(plan_id):
             work_directory.overwrite(paths.PLAN, seal(plan))
             has_prompts = all(
-                prepare_from_shard(self.report, s, plan, work_directory) for s in slots
+                prepare_from_shard(self.replacer.report, s, plan, work_directory) for s in shards
             )
         else:
-            self.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{paths.PLAN}")
+            self.replacer.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{paths.PLAN}")
         known = expected.plans[plan_id]
-        summary = PlanSummary(id=plan_id, identity=known.identity, origin=known.origin)
+        summary = summarize(known)
         attachments = any(path in wanted for path in ATTACHMENTS)
         return RecapturePlan(
             plan=summary,
             tokenizer=expected.contents.tokenizer,
             # A few shards may exceed the cache's reject rate. The digest checks their rejects.
             settings=find_settings(expected, plan or known) | {"max_reject_rate": 1},
-            rewrite=Rewrite(summary, [slot.number for slot in slots], head, attachments),
+            rewrite=Rewrite(summary, [shard.number for shard in shards], head, attachments),
             needs_data=not has_prompts or paths.TOKENIZER in wanted,
         )
 
-    def _is_intact(self, path: str, offer: Replacement) -> bool:
-        if slot := self.report.outline.slots.get(path):
-            return not self.report.shard_fault(offer.store, offer.path, slot)
+    def _is_intact(self, path: str, candidate: Replacement) -> bool:
+        if shard := self.expected.shards.get(path):
+            return not self.replacer.report.shard_problem(candidate.store, candidate.path, shard)
         with contextlib.suppress(DamagedFileError):
             if path in _HEAD_FILES:
-                weights = folder.read_document(offer.store, paths.HEAD, HeadDocument).weights
-                folder.verify_file(offer.store, weights)
-            return offer.store.exists(offer.path)
+                weights = folder.read_document(candidate.store, paths.HEAD, HeadDocument).weights
+                folder.verify_file(candidate.store, weights)
+            return candidate.store.exists(candidate.path)
         return False
 
     def _require_room(self) -> None:
-        expected = self.report.outline
+        expected = self.expected
         store = expected.store
         sizes = expected.manifest.sizes() if expected.manifest else {}
         needed, free = sum(sizes.get(path, 0) for path in self.replacer.wanted), store.free_bytes()

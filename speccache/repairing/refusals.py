@@ -1,28 +1,26 @@
-"""Why a repair stops, and what the user can do then."""
+"""The errors that stop a repair, each with its remedy."""
 
 import shlex
-from typing import Any
 
 from speccache.errors import DamagedCacheError
 from speccache.format import paths
 from speccache.format.documents import Manifest
-from speccache.format.identity import differences
 from speccache.repairing.expected_contents import ExpectedContents
 from speccache.repairing.recapture import open_work_directory
 from speccache.repairing.replacing import FileReplacer
-from speccache.repairing.settings import read_runs
 from speccache.reporting import name_some
-from speccache.storage import Store
 from speccache.writing.inheritance import CONVERTED_FROM, SALVAGED_FROM
+from speccache.writing.runs import environment_changes, environments, read_runs
 
 HOW_TO_SALVAGE = "To keep the intact samples in a new cache, give --salvage FOLDER."
 
 
-def require_original(expected: ExpectedContents, replacer: FileReplacer, new: Manifest) -> None:
+def require_original(replacer: FileReplacer, new: Manifest) -> None:
+    expected = replacer.expected
     original, weights = replacer.original_digest, expected.files.get(paths.WEIGHTS)
     lines = [
-        f"  {slot.path}: {changed:,} of {total:,} samples have other values"
-        for slot, changed, total in replacer.changed_samples()
+        f"  {shard.path}: {changed:,} of {total:,} samples have other values"
+        for shard, changed, total in replacer.changed_samples()
     ][:12]
     if original not in (None, new.digest):
         lines.append(f"  the digest was {original}, and would be {new.digest}")
@@ -38,19 +36,10 @@ def require_original(expected: ExpectedContents, replacer: FileReplacer, new: Ma
 
 
 def _environment_changes(expected: ExpectedContents) -> list[str]:
-    def environments(store: Store) -> list[dict[str, Any]]:
-        runs = (run for run in read_runs(store).values() if run.get("tokens"))
-        return [run["environment"] for run in runs if isinstance(run.get("environment"), dict)]
-
-    before = environments(expected.store)
-    changes = {
-        f"  {name} was {one} and is {other}"
-        for plan in expected.plans
-        for now in environments(open_work_directory(expected.store, plan))[-1:]
-        for earlier in before
-        for name, one, other in differences(earlier, now)
-    }
-    return sorted(changes)
+    before = environments(read_runs(expected.store).values())
+    repairs = (read_runs(open_work_directory(expected.store, plan)) for plan in expected.plans)
+    now = [latest for runs in repairs for latest in environments(runs.values())[-1:]]
+    return [f"  {change}" for change in environment_changes(before, now)]
 
 
 def unobtainable(expected: ExpectedContents, lacking: list[str]) -> DamagedCacheError:

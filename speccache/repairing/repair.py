@@ -18,7 +18,7 @@ from speccache.errors import (
     explaining_stops,
 )
 from speccache.format import paths
-from speccache.format.documents import Plan, PlanSummary
+from speccache.format.documents import Plan
 from speccache.reading import folder
 from speccache.repairing.damage_report import DamageReport
 from speccache.repairing.expected_contents import (
@@ -39,14 +39,14 @@ from speccache.repairing.replacing import FileReplacer, Quarantine, borrow_manif
 from speccache.repairing.settings import (
     OVERRIDES,
     find_settings,
-    read_runs,
     was_captured,
     with_overrides,
 )
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store, open_store
+from speccache.writing.finish import summarize
 from speccache.writing.ranks import Rank
-from speccache.writing.runs import RunLog
+from speccache.writing.runs import RunLog, read_runs
 
 Location = str | os.PathLike[str]
 
@@ -128,8 +128,8 @@ class _RepairJob:
     def preview(self) -> Repair:
         report = DamageReport(read_expected_contents(self._store))
         damage, digest = report.find_damage(self._reporter), report.original_digest()
-        plans = filter(was_captured, report.outline.plans.values()) if damage else ()
-        settings = {plan.id: find_settings(report.outline, plan) for plan in plans}
+        plans = filter(was_captured, report.expected.plans.values()) if damage else ()
+        settings = {plan.id: find_settings(report.expected, plan) for plan in plans}
         return Repair(damage, {}, [], None if damage else digest, digest, settings)
 
     def run_on_other_rank(self) -> Repair:
@@ -153,13 +153,13 @@ class _RepairJob:
             else:
                 self._log.start()
                 store.remove_abandoned()
-                offered = (b.plans.keys() & report.outline.plans for b in backups if b.manifest)
-                if _never_complete(report.outline) and not any(offered):
-                    self._finish_capture(report.outline)
+                offered = (b.plans.keys() & report.expected.plans for b in backups if b.manifest)
+                if _never_complete(report.expected) and not any(offered):
+                    self._finish_capture(report.expected)
                 else:
                     self._replace_files(report, backups, accept_new_digest, reopen)
             if self._result.digest and store.exists(paths.REPAIR):
-                self._keep_history(report.outline)
+                self._keep_history(report.expected)
         self._rendezvous.broadcast({"result": dataclasses.asdict(self._result)})
         if self._result.digest:
             store.remove_tree(paths.REPAIR)
@@ -178,7 +178,7 @@ class _RepairJob:
     def _replace_files(
         self, report: DamageReport, backups: list[ExpectedContents], accept: bool, reopen: bool
     ) -> None:
-        result, expected = self._result, report.outline
+        result, expected = self._result, report.expected
         self._warn_of_links()
         replacer = FileReplacer(report, result.damage, self._quarantine)
         result.original_digest, result.mended = replacer.original_digest, replacer.replaced
@@ -191,9 +191,9 @@ class _RepairJob:
             values = "" if accept else " with the original values"
             self._reporter.warn(f"--backup gave no intact {name_some(replacer.wanted)}{values}.")
         if reopen and replacer.wanted:
-            self._reopen(expected, replacer)
+            self._reopen(replacer)
             return
-        planner = RecapturePlanner(report, replacer, self._quarantine)
+        planner = RecapturePlanner(replacer)
         planner.collect(any_values=accept)
         if lacking := planner.unobtainable():
             raise unobtainable(expected, lacking)
@@ -208,14 +208,14 @@ class _RepairJob:
         with replacer.new_manifest() as new:
             if new is not None:
                 if not accept:
-                    require_original(expected, replacer, new[0])
+                    require_original(replacer, new[0])
                 replacer.publish(*new)
         result.digest = folder.read_manifest(self._store).digest
         if expected.manifest is None:
             self._warn_of_attachments(expected)
 
-    def _reopen(self, expected: ExpectedContents, replacer: FileReplacer) -> None:
-        if len(expected.plans) > 1:
+    def _reopen(self, replacer: FileReplacer) -> None:
+        if len(replacer.expected.plans) > 1:
             raise UsageError(
                 "No one command wrote a merged cache's shards. Repair the cache that they came "
                 "from, and give it with --backup."
@@ -235,9 +235,8 @@ class _RepairJob:
                 f"{store.name} was never complete.{kept} {folder.HOW_TO_FINISH}"
             )
         self._reporter.note("The capture was never complete, so it is resumed.")
-        summary = PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin)
         settings = find_settings(expected, plan)
-        self._capture_on_all_ranks(RecapturePlan(plan=summary, settings=settings))
+        self._capture_on_all_ranks(RecapturePlan(plan=summarize(plan), settings=settings))
         self._result.mended = dict.fromkeys(self._result.damage, "captured")
         self._result.digest = folder.read_manifest(store).digest
 
@@ -305,4 +304,4 @@ def _never_complete(expected: ExpectedContents) -> bool:
         return False
     if any(map(paths.PREPARED_NAME.fullmatch, store.names(paths.PREPARED))):
         return True
-    return not store.exists(paths.INDEX) and not all(map(store.exists, expected.slots))
+    return not store.exists(paths.INDEX) and not all(map(store.exists, expected.shards))

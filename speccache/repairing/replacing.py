@@ -11,6 +11,7 @@ from speccache.format import paths
 from speccache.format.documents import HeadDocument, Manifest, Merge, Plan, seal
 from speccache.format.model import FileEntry
 from speccache.reading import folder
+from speccache.reading.description import ShardDescription
 from speccache.reading.folder import reading
 from speccache.repairing.damage_report import DamageReport, describe
 from speccache.repairing.expected_contents import DERIVED, ExpectedContents, ExpectedShard
@@ -27,6 +28,19 @@ class Replacement:
     path: str
     #: Where the file came from, for the report.
     how: str
+
+    def describe(self, shard: ExpectedShard) -> ShardDescription:
+        return describe(self.store, self.path, shard)
+
+    def entry(self, path: str) -> FileEntry:
+        """Return the file's size and checksum, as a manifest would list them under `path`."""
+        with reading(self.store, self.path), self.store.open(self.path) as file:
+            return file.entry().model_copy(update={"path": path})
+
+    def matches(self, path: str, entry: FileEntry) -> bool:
+        with contextlib.suppress(DamagedFileError):
+            return self.entry(path) == entry
+        return False
 
 
 class Quarantine:
@@ -48,14 +62,14 @@ class FileReplacer:
     """Tracks the files that are still damaged, and replacements that need a new manifest."""
 
     def __init__(self, report: DamageReport, damage: Iterable[str], quarantine: Quarantine) -> None:
-        self._report = report
-        self._expected = expected = report.outline
+        self.report = report
+        self.expected = expected = report.expected
         self._store = expected.store
-        self._quarantine = quarantine
+        self.quarantine = quarantine
         damage = list(damage)
-        self._derives = any(path in DERIVED for path in damage)
+        self._must_derive = any(path in DERIVED for path in damage)
         #: The damaged files that have no replacement yet.
-        self.wanted = [path for path in damage if path in expected.slots or path in expected.files]
+        self.wanted = [path for path in damage if path in expected.shards or path in expected.files]
         self._pending: dict[str, Replacement] = {}
         #: For each replaced file, where its replacement came from.
         self.replaced: dict[str, str] = {}
@@ -63,109 +77,109 @@ class FileReplacer:
 
     def remember_digest(self) -> None:
         """Save the digest if it is known only from files that are about to be replaced."""
-        if self._expected.manifest is None and self.original_digest:
+        if self.expected.manifest is None and self.original_digest:
             self._store.overwrite(_DIGEST, self.original_digest.encode())
 
     def rebuild_documents(self) -> None:
         """Write the documents that only repeat the manifest."""
-        manifest = self._expected.manifest
+        manifest = self.expected.manifest
         if manifest is None:
             return
         documents = {}
         if manifest.head and (weights := manifest.file(paths.WEIGHTS)):
             documents[paths.HEAD] = seal(HeadDocument(head=manifest.head, weights=weights))
         if len(manifest.plans) > 1:
-            documents[paths.MERGE] = seal(Merge(plans=tuple(self._expected.plans)))
+            documents[paths.MERGE] = seal(Merge(plans=tuple(self.expected.plans)))
         for path in documents.keys() & self.wanted:
             self._store.overwrite(f"{paths.REPAIR}/{path}", documents[path])
             self.accept(path, Replacement(self._store, f"{paths.REPAIR}/{path}", "rebuilt"))
 
     def take_from(self, backup: ExpectedContents, *, any_values: bool) -> None:
         """Take intact files from a backup, or from a cache that is related by a merge."""
-        shards = {(slot.plan, slot.number): slot.path for slot in backup.slots.values()}
-        plans = {self._expected.plan_path(plan): backup.plan_path(plan) for plan in backup.plans}
+        offered = {(shard.plan, shard.number): shard.path for shard in backup.shards.values()}
+        plans = {self.expected.plan_path(plan): backup.plan_path(plan) for plan in backup.plans}
         for path in list(self.wanted):
-            slot = self._expected.slots.get(path)
-            there = shards.get((slot.plan, slot.number)) if slot else plans.get(path, path)
-            offer = Replacement(backup.store, there or path, f"copied from {backup.store.name}")
-            if slot:
-                is_intact = there and not self._report.shard_fault(backup.store, there, slot)
-                if is_intact and (any_values or self.is_original(path, offer)):
-                    self.accept(path, offer)
-            elif self._is_exact(path, offer) or (
-                self._expected.files.get(path, False) is None
-                and backup.plans.keys() & self._expected.plans.keys()
-                and backup.files.get(offer.path) is not None
-                and not backup.file_fault(offer.path)
+            shard = self.expected.shards.get(path)
+            found = offered.get((shard.plan, shard.number)) if shard else plans.get(path, path)
+            candidate = Replacement(backup.store, found or path, f"copied from {backup.store.name}")
+            if shard:
+                is_intact = found and not self.report.shard_problem(backup.store, found, shard)
+                if is_intact and (any_values or self.is_original(path, candidate)):
+                    self.accept(path, candidate)
+            elif self._is_exact(path, candidate) or (
+                self.expected.files.get(path, False) is None
+                and backup.plans.keys() & self.expected.plans.keys()
+                and backup.files.get(candidate.path) is not None
+                and not backup.file_problem(candidate.path)
             ):
-                self.accept(path, offer)
+                self.accept(path, candidate)
 
-    def is_original(self, path: str, offer: Replacement) -> bool:
+    def is_original(self, path: str, candidate: Replacement) -> bool:
         """Whether an intact file has the values that were lost, as far as those are known."""
-        if (slot := self._expected.slots.get(path)) is None:
-            return self._expected.files[path] is None or self._is_exact(path, offer)
-        hashes = [record.hash for record in describe(offer.store, offer.path, slot).records]
-        if (before := self._report.original_hashes(slot)) is None:
-            return slot.entry is None or self._is_exact(path, offer)
+        if (shard := self.expected.shards.get(path)) is None:
+            return self.expected.files[path] is None or self._is_exact(path, candidate)
+        hashes = [record.hash for record in candidate.describe(shard).records]
+        if (before := self.report.original_hashes(shard)) is None:
+            return shard.entry is None or self._is_exact(path, candidate)
         return before == hashes
 
-    def accept(self, path: str, offer: Replacement) -> None:
+    def accept(self, path: str, candidate: Replacement) -> None:
         """Accept an intact file. If it matches the manifest, it is installed at once."""
         self.wanted.remove(path)
-        if self._is_exact(path, offer):
-            self._install(path, offer)
+        if self._is_exact(path, candidate):
+            self._install(path, candidate)
             return
-        self._pending[path] = offer
-        if path == paths.WEIGHTS and paths.HEAD in self._expected.files.keys() - self.wanted:
+        self._pending[path] = candidate
+        if path == paths.WEIGHTS and paths.HEAD in self.expected.files.keys() - self.wanted:
             # It holds the weights' checksum, so it changes with them.
-            self._pending[paths.HEAD] = Replacement(offer.store, paths.HEAD, offer.how)
+            self._pending[paths.HEAD] = Replacement(candidate.store, paths.HEAD, candidate.how)
 
     def plan(self, plan_id: str) -> Plan | None:
-        path = self._expected.plan_path(plan_id)
+        path = self.expected.plan_path(plan_id)
         with contextlib.suppress(DamagedFileError):
             if path not in self.wanted:
-                plan = folder.read_plan(*self._source(path))
-                count = sum(slot.plan == plan_id for slot in self._expected.slots.values())
+                source = self._source(path)
+                plan = folder.read_plan(source.store, source.path)
+                count = sum(shard.plan == plan_id for shard in self.expected.shards.values())
                 return plan if (plan.id, len(plan.shards)) == (plan_id, count) else None
         return None
 
     @contextlib.contextmanager
-    def new_manifest(self) -> Iterator[tuple[Manifest, finish.Derived] | None]:
+    def new_manifest(self) -> Iterator[tuple[Manifest, finish.DerivedFiles] | None]:
         """Yield the manifest for the replacements, or None if the current one is still valid."""
-        expected = self._expected
-        if not self._derives and not self._pending:
+        expected = self.expected
+        if not self._must_derive and not self._pending:
             yield None
             return
-        descriptions = (describe(*self._source(s.path), s) for s in expected.slots.values())
+        descriptions = (self._source(s.path).describe(s) for s in expected.shards.values())
         with finish.derive(self._store, expected.contents.fields, descriptions) as derived:
             files = [derived.index.entry(), derived.rejects.entry()]
             for path, entry in expected.files.items():
-                is_known = entry is not None and path not in self._pending
-                files.append(
-                    entry if entry and is_known else self._entry(path, *self._source(path))
-                )
+                known = None if path in self._pending else entry
+                files.append(known or self._source(path).entry(path))
             head = expected.manifest.head if expected.manifest else None
             if paths.HEAD in self._pending or (paths.HEAD in expected.files and head is None):
-                head = folder.read_document(*self._source(paths.HEAD), HeadDocument).head
+                source = self._source(paths.HEAD)
+                head = folder.read_document(source.store, source.path, HeadDocument).head
             yield derived.manifest(expected.contents, expected.plans.values(), head, files), derived
 
     def changed_samples(self) -> Iterator[tuple[ExpectedShard, int, int]]:
         """Yield each replacement that has other values, with its changed and total samples."""
-        for slot in self._expected.slots.values():
-            if slot.path in self._pending and (before := self._report.original_hashes(slot)):
-                now = {record.hash for record in describe(*self._source(slot.path), slot).records}
+        for shard in self.expected.shards.values():
+            if shard.path in self._pending and (before := self.report.original_hashes(shard)):
+                now = {record.hash for record in self._source(shard.path).describe(shard).records}
                 if changed := sum(sample not in now for sample in before):
-                    yield slot, changed, len(before)
+                    yield shard, changed, len(before)
 
-    def publish(self, manifest: Manifest, derived: finish.Derived) -> None:
-        stays = self._expected.published and manifest == self._expected.manifest
+    def publish(self, manifest: Manifest, derived: finish.DerivedFiles) -> None:
+        stays = self.expected.published and manifest == self.expected.manifest
         if not stays:
             self.withdraw_manifest()
-        for path, offer in self._pending.items():
-            self._install(path, offer)
+        for path, candidate in self._pending.items():
+            self._install(path, candidate)
         for staged in (derived.index, derived.rejects):
-            if self._entry_or_none(staged.path, self._store, staged.path) != staged.entry():
-                self._quarantine.keep(staged.path)
+            if not self._source(staged.path).matches(staged.path, staged.entry()):
+                self.quarantine.keep(staged.path)
                 finish.publish_or_match(self._store, staged)
                 self.replaced[staged.path] = "rebuilt"
         if not stays:
@@ -175,40 +189,31 @@ class FileReplacer:
 
     def withdraw_manifest(self) -> None:
         """Make the cache incomplete. The next repair still finds what it was."""
-        if self._expected.published:
-            self._quarantine.keep(paths.WITHDRAWN)
+        if self.expected.published:
+            self.quarantine.keep(paths.WITHDRAWN)
             self._store.move(paths.MANIFEST, paths.WITHDRAWN)
         else:
-            self._quarantine.keep(paths.MANIFEST)
+            self.quarantine.keep(paths.MANIFEST)
 
-    def _install(self, path: str, offer: Replacement) -> None:
-        self._quarantine.keep(path)
+    def _install(self, path: str, candidate: Replacement) -> None:
+        self.quarantine.keep(path)
         # A backup is not hard-linked, or later corruption would reach both copies.
-        is_ours = offer.store.address.startswith(f"{self._store.address}/{paths.REPAIR}/")
-        self._store.take(offer.store, offer.path, path, link=is_ours)
-        self.replaced[path] = offer.how
+        is_ours = candidate.store.address.startswith(f"{self._store.address}/{paths.REPAIR}/")
+        self._store.take(candidate.store, candidate.path, path, link=is_ours)
+        self.replaced[path] = candidate.how
 
-    def _is_exact(self, path: str, offer: Replacement) -> bool:
-        if slot := self._expected.slots.get(path):
-            return bool(slot.entry) and describe(offer.store, offer.path, slot).entry == slot.entry
-        entry = self._expected.files[path]
-        return entry is not None and self._entry_or_none(path, offer.store, offer.path) == entry
+    def _is_exact(self, path: str, candidate: Replacement) -> bool:
+        if shard := self.expected.shards.get(path):
+            return bool(shard.entry) and candidate.describe(shard).entry == shard.entry
+        entry = self.expected.files[path]
+        return entry is not None and candidate.matches(path, entry)
 
-    def _source(self, path: str) -> tuple[Store, str]:
-        offer = self._pending.get(path)
-        return (offer.store, offer.path) if offer else (self._store, path)
-
-    def _entry(self, path: str, store: Store, source: str) -> FileEntry:
-        with reading(store, source), store.open(source) as file:
-            return file.entry().model_copy(update={"path": path})
-
-    def _entry_or_none(self, path: str, store: Store, source: str) -> FileEntry | None:
-        with contextlib.suppress(DamagedFileError):
-            return self._entry(path, store, source)
-        return None
+    def _source(self, path: str) -> Replacement:
+        """Return the file that the repaired cache will have at `path`."""
+        return self._pending.get(path) or Replacement(self._store, path, "kept")
 
     def _remembered_digest(self) -> str | None:
-        if self._expected.manifest is None and self._store.exists(_DIGEST):
+        if self.expected.manifest is None and self._store.exists(_DIGEST):
             return self._store.read(_DIGEST, 32).decode(errors="replace")
         return None
 
@@ -235,7 +240,7 @@ def borrow_manifest(store: Store, backups: Iterable[ExpectedContents]) -> None:
 def _matching_shards(expected: ExpectedContents) -> list[bool]:
     """Return, for each readable shard, whether it matches its manifest entry."""
     matches = []
-    for slot in expected.slots.values():
+    for shard in expected.shards.values():
         with contextlib.suppress(DamagedFileError):
-            matches.append(describe(expected.store, slot.path, slot).entry == slot.entry)
+            matches.append(describe(expected.store, shard.path, shard).entry == shard.entry)
     return matches

@@ -1,4 +1,4 @@
-"""`speccache repair --salvage`: copy a damaged cache's sound samples into a new one."""
+"""`speccache repair --salvage`: copy a damaged cache's intact samples into a new one."""
 
 import contextlib
 import functools
@@ -38,8 +38,8 @@ from speccache.writing.recipe import Recipe
 from speccache.writing.writer import Writer
 
 LOST = "lost to damage"
-# An attribute that tells, between planning and writing, where a prompt came from.
-_PLACE = "speccache.salvaged"
+# This attribute carries a prompt's shard and record number from planning to writing.
+_POSITION = "speccache.salvaged"
 
 
 @dataclass(frozen=True)
@@ -58,27 +58,27 @@ def salvage(
     reporter = reporter or Reporter()
     store, target = open_store(path), open_store(out)
     require_apart(store.address, target.address)
-    outline = read_expected_contents(store)
-    lost_files = [p for p in outline.files if p.startswith("target/") and outline.file_fault(p)]
-    if outline.manifest is not None and paths.HEAD in lost_files:
+    expected = read_expected_contents(store)
+    lost_files = [p for p in expected.files if p.startswith("target/") and expected.file_problem(p)]
+    if expected.manifest is not None and paths.HEAD in lost_files:
         lost_files.remove(paths.HEAD)
-    survey = DamageReport(outline)
-    recipe, codec = _recipe(outline, lost_files, reporter)
-    tokenizer = _attachment(outline, paths.TOKENIZER, lost_files)
+    report = DamageReport(expected)
+    recipe, codec = _recipe(expected, lost_files, reporter)
+    tokenizer = _attachment(expected, paths.TOKENIZER, lost_files)
     if (
-        outline.manifest is None
+        expected.manifest is None
         and not tokenizer
-        and any(map(was_captured, outline.plans.values()))
+        and any(map(was_captured, expected.plans.values()))
     ):
-        reporter.warn(f"{store.name} has no sound {paths.TOKENIZER}, so the new cache has none.")
-    source = _SoundSamples(survey, tokenizer)
+        reporter.warn(f"{store.name} has no intact {paths.TOKENIZER}, so the new cache has none.")
+    source = _IntactSamples(report, tokenizer)
     with (
         using_terms("salvage", "--salvage", "a URL"),
         Writer(out, source, recipe, codec=codec, max_reject_rate=1, reporter=reporter) as writer,
     ):
         if writer.needs_head:
             try:
-                _copy_head(outline, target)
+                _copy_head(expected, target)
             except DamagedFileError as error:
                 raise folder.damage_error(store, error) from None
         for batch in writer.batches():
@@ -91,104 +91,104 @@ def salvage(
     return Salvage(writer.manifest, lost, lost_files)
 
 
-class _SoundSamples(PromptSource):
-    def __init__(self, survey: DamageReport, packed_tokenizer: bytes | None) -> None:
-        self._survey = survey
-        self._store = survey.outline.store
+class _IntactSamples(PromptSource):
+    def __init__(self, report: DamageReport, packed_tokenizer: bytes | None) -> None:
+        self._report = report
+        self._store = report.store
         self._packed_tokenizer = packed_tokenizer
         self._records = functools.lru_cache(1)(self._records_at)
-        self.tokenizer = survey.outline.contents.tokenizer
+        self.tokenizer = report.expected.contents.tokenizer
         # Stored columns only: the Writer takes no values for the layer "final".
-        columns = survey.checker.columns.values()
+        columns = report.checker.columns.values()
         self._outputs = {
             field.name: Output(field, tuple(c for c in columns if c.field == field))
-            for field in survey.outline.contents.fields
+            for field in report.expected.contents.fields
             if field.name not in ("input_ids", "loss_mask")
         }
 
     def identify(self, pinned: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
-        return {CONVERTED: {"salvaged_plans": [*self._survey.outline.plans]}}
+        return {CONVERTED: {"salvaged_plans": [*self._report.expected.plans]}}
 
     def tokenizer_json(self) -> str | None:
         return unpack_tokenizer(self._packed_tokenizer) if self._packed_tokenizer else None
 
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
-        slots, kept = self._survey.outline.slots, 0
-        for slot in slots.values():
-            for entry in self._entries(slot):
+        shards, kept = self._report.expected.shards, 0
+        for shard in shards.values():
+            for entry in self._entries(shard):
                 kept += isinstance(entry, Prompt)
                 yield entry
-            reporter.progress("validate", slot.position + 1, len(slots), "shards")
+            reporter.progress("validate", shard.position + 1, len(shards), "shards")
         if not kept:
-            raise DamagedCacheError(f"{self._store.name} has no sound sample to salvage.")
+            raise DamagedCacheError(f"{self._store.name} has no intact sample to salvage.")
 
     def values(self, prompt: Prompt) -> dict[str, Any]:
         from speccache.reading.tensors import to_tensor
 
         attributes: Any = prompt.attributes
-        path, number = attributes.pop(_PLACE)
+        path, number = attributes.pop(_POSITION)
         try:
             if (record := (self._records(path) or {}).get(number)) is None:
                 raise DamagedFileError(path, "has lost a record")
-            with self._survey.open_shard(self._survey.outline.slots[path]) as shard:
-                arrays = shard.sample(record).read(self._outputs)
+            with self._report.open_shard(self._report.expected.shards[path]) as reader:
+                arrays = reader.sample(record).read(self._outputs)
         except DamagedFileError as error:
             raise DamagedCacheError(
-                f"{self._store.name}/{error}, which was sound when the salvage began. Start again, "
-                "with another --salvage folder."
+                f"{self._store.name}/{error}, which was intact when the salvage began. Start "
+                "again, with another --salvage folder."
             ) from None
         return {name: to_tensor(out.field, arrays[name]) for name, out in self._outputs.items()}
 
     def _records_at(self, path: str) -> dict[int, SampleRecord | None]:
-        return dict(enumerate(self._survey.records(self._survey.outline.slots[path]) or ()))
+        return dict(enumerate(self._report.records(self._report.expected.shards[path]) or ()))
 
-    def _entries(self, slot: ExpectedShard) -> Iterator[Prompt | Reject]:
-        survey = self._survey
-        if description := survey.own_description(slot):
+    def _entries(self, shard: ExpectedShard) -> Iterator[Prompt | Reject]:
+        report = self._report
+        if description := report.own_description(shard):
             yield from (r.model_copy(update={"stage": "input"}) for r in description.rejects)
-        if (records := survey.records(slot)) is None:
-            plan = survey.outline.plans[slot.plan]
-            planned = plan.shards[slot.number] if isinstance(plan, Plan) else slot.entry
+        if (records := report.records(shard)) is None:
+            plan = report.expected.plans[shard.plan]
+            planned = plan.shards[shard.number] if isinstance(plan, Plan) else shard.entry
             count = f"{planned.samples:,} " if planned else ""
-            yield _lost("", slot, f"all its {count}samples, whose ids are lost too")
+            yield _lost("", shard, f"all its {count}samples, whose ids are lost too")
             return
-        rows = survey.index_rows(slot)
+        rows = report.index_rows(shard)
         with contextlib.ExitStack() as stack:
             try:
-                with reading(self._store, slot.path):
-                    stored = stack.enter_context(self._store.open(slot.path))
+                with reading(self._store, shard.path):
+                    stored = stack.enter_context(self._store.open(shard.path))
                     file = stack.enter_context(stored.on_disk())
             except DamagedFileError:
                 file = None
             for number, record in enumerate(records):
                 name = record.id if record else rows["id"][number].as_py() if rows else ""
                 try:
-                    with reading(self._store, slot.path):
+                    with reading(self._store, shard.path):
                         if file is None or record is None:
-                            raise DamagedFileError(slot.path, "cannot be read")
-                        for problem in survey.checker.check_sample(file, record, None):
-                            raise DamagedFileError(slot.path, problem.cause)
-                        shard = ShardReader(file, survey.checker.columns)
-                        ids, mask = shard.sample(record).ids_and_mask()
+                            raise DamagedFileError(shard.path, "cannot be read")
+                        for problem in report.checker.check_sample(file, record, None):
+                            raise DamagedFileError(shard.path, problem.cause)
+                        reader = ShardReader(file, report.checker.columns)
+                        ids, mask = reader.sample(record).ids_and_mask()
                 except DamagedFileError as error:
-                    yield _lost(name, slot, error.cause)
+                    yield _lost(name, shard, error.cause)
                 else:
-                    place: JsonValue = [slot.path, number]
-                    attributes = record.attributes | {_PLACE: place}
+                    position: JsonValue = [shard.path, number]
+                    attributes = record.attributes | {_POSITION: position}
                     yield Prompt(record.id, ids, mask, source=record.source, attributes=attributes)
 
 
-def _lost(sample_id: str, slot: ExpectedShard, cause: str) -> Reject:
-    name, detail = (text[:MAX_TEXT_LENGTH] for text in (sample_id or slot.path, cause))
-    return Reject(id=name, reason=LOST, detail=detail, file=slot.path)
+def _lost(sample_id: str, shard: ExpectedShard, cause: str) -> Reject:
+    name, detail = (text[:MAX_TEXT_LENGTH] for text in (sample_id or shard.path, cause))
+    return Reject(id=name, reason=LOST, detail=detail, file=shard.path)
 
 
 def _recipe(
-    outline: ExpectedContents, lost_files: list[str], reporter: Reporter
+    expected: ExpectedContents, lost_files: list[str], reporter: Reporter
 ) -> tuple[Recipe, str]:
     """Return the new cache's recipe and codec."""
-    contents, plans = outline.contents, outline.plans.values()
-    codecs = [slot.entry.codec for slot in outline.slots.values() if slot.entry]
+    contents, plans = expected.contents, expected.plans.values()
+    codecs = [shard.entry.codec for shard in expected.shards.values() if shard.entry]
     codecs += [plan.codec for plan in plans if isinstance(plan, Plan)]
     lossy = [name for plan in plans for name in _earlier_codecs(plan)]
     lossy += [str(codec) for codec in codecs if codec.lossy]
@@ -197,17 +197,17 @@ def _recipe(
             "The new cache is stored with the codec lossless, and so is larger: a lossy codec "
             "would add its error a second time."
         )
-    weights = outline.files.get(paths.WEIGHTS) if paths.WEIGHTS not in lost_files else None
-    config = _attachment(outline, paths.CONFIG, lost_files)
+    weights = expected.files.get(paths.WEIGHTS) if paths.WEIGHTS not in lost_files else None
+    config = _attachment(expected, paths.CONFIG, lost_files)
     # JSON cannot hold a path that is not UTF-8.
-    name = os.fsencode(outline.store.name).decode(errors="backslashreplace")
+    name = os.fsencode(expected.store.name).decode(errors="backslashreplace")
     recipe = Recipe(
         fields=[f for f in contents.fields if f.name not in ("input_ids", "loss_mask")],
         identity=inherit_identity(plans, lossy),
         origin=inherit_origin(plans) | {SALVAGED_FROM: name},
         target=contents.target,
         target_config=config.decode() if config else None,
-        head_bytes=weights.bytes if weights and outline.head_info() else 0,
+        head_bytes=weights.bytes if weights and expected.head_info() else 0,
     )
     return recipe, "raw" if all(codec.name == "raw" for codec in codecs) else "lossless"
 
@@ -217,19 +217,19 @@ def _earlier_codecs(plan: PlanSummary) -> list[str]:
     return list(map(str, names)) if isinstance(names, list) else []
 
 
-def _attachment(outline: ExpectedContents, path: str, lost_files: list[str]) -> bytes | None:
-    if path in outline.files:
-        return None if path in lost_files else outline.read_attachment(path, path)
+def _attachment(expected: ExpectedContents, path: str, lost_files: list[str]) -> bytes | None:
+    if path in expected.files:
+        return None if path in lost_files else expected.read_attachment(path, path)
     # An unfinished capture still has it beside its prompts.
-    for plan in outline.plans if outline.manifest is None else ():
+    for plan in expected.plans if expected.manifest is None else ():
         with contextlib.suppress(DamagedFileError):
-            return outline.read_attachment(path, paths.prepared_attachment(plan, path))
+            return expected.read_attachment(path, paths.prepared_attachment(plan, path))
     return None
 
 
-def _copy_head(outline: ExpectedContents, target: Store) -> None:
-    head, weights = outline.head_info(), outline.files[paths.WEIGHTS]
+def _copy_head(expected: ExpectedContents, target: Store) -> None:
+    head, weights = expected.head_info(), expected.files[paths.WEIGHTS]
     assert head is not None and weights is not None
-    target.take(outline.store, paths.WEIGHTS, paths.WEIGHTS, link=False)
+    target.take(expected.store, paths.WEIGHTS, paths.WEIGHTS, link=False)
     folder.verify_file(target, weights)
     finish.publish_bytes(target, paths.HEAD, seal(HeadDocument(head=head, weights=weights)))

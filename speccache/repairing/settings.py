@@ -9,12 +9,10 @@ from typing import Any
 
 from speccache.capturing.settings import CaptureSettings
 from speccache.errors import UsageError
-from speccache.format import paths
 from speccache.format.documents import PlanSummary
 from speccache.repairing.expected_contents import ExpectedContents
-from speccache.storage import Store
 from speccache.writing.inheritance import CONVERTED
-from speccache.writing.runs import KEPT_SETTINGS, read_run
+from speccache.writing.runs import KEPT_SETTINGS, read_runs
 
 #: What a user may give anew. None of these may change the identity.
 OVERRIDES = (
@@ -64,14 +62,6 @@ def was_captured(plan: PlanSummary) -> bool:
     return "engine" in plan.identity and CONVERTED not in plan.identity
 
 
-def read_runs(store: Store) -> dict[str, dict[str, Any]]:
-    """Return the records of runs/ by name, oldest first."""
-    names = filter(paths.RUN_NAME.fullmatch, store.names(paths.RUNS))
-    runs = [(name, read_run(store, name)) for name in names]
-    # A name gives only the second, and then random digits.
-    return dict(sorted(runs, key=lambda item: str(item[1].get("started", ""))))
-
-
 def find_settings(expected: ExpectedContents, plan: PlanSummary) -> dict[str, Any]:
     """Return the settings of the plan's latest run, as plain JSON."""
     runs = [run for run in read_runs(expected.store).values() if run.get("plan") == plan.id]
@@ -95,8 +85,8 @@ def find_settings(expected: ExpectedContents, plan: PlanSummary) -> dict[str, An
         if field.name not in ("input_ids", "loss_mask")
     ]
     found["shard_tokens"] = getattr(plan, "shard_tokens", run.get("shard_tokens"))
-    shards = (slot.entry for slot in expected.slots.values() if slot.plan == plan.id)
-    found["codec"] = str(getattr(next(shards, None) or plan, "codec", "raw"))
+    entries = (shard.entry for shard in expected.shards.values() if shard.plan == plan.id)
+    found["codec"] = str(getattr(next(entries, None) or plan, "codec", "raw"))
     return {name: value for name, value in found.items() if value is not None}
 
 
@@ -138,6 +128,6 @@ def _from_here(location: Any, working_folder: str) -> Any:
         return [_from_here(item, working_folder) for item in location]
     if not isinstance(location, str) or Path(working_folder) == Path.cwd():
         return location
-    there = str(Path(working_folder, location))
-    exists = os.path.exists(there) or next(glob.iglob(there), None)  # noqa: PTH110, PTH207
-    return there if exists else location
+    resolved = str(Path(working_folder, location))
+    exists = os.path.exists(resolved) or next(glob.iglob(resolved), None)  # noqa: PTH110, PTH207
+    return resolved if exists else location

@@ -1,4 +1,4 @@
-"""What every kind of storage offers."""
+"""The interface of a cache's storage, which publishes each file atomically."""
 
 import contextlib
 import functools
@@ -46,11 +46,11 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, path: str, size: int | None = None) -> File:
-        """Open a file. Where asking its size costs a request, a `size` is believed until a read."""
+        """Open a file. Giving its `size` saves a remote store the request for it."""
 
     @abstractmethod
     def free_bytes(self) -> int | None:
-        """Return None where there is no telling."""
+        """Return None if the storage does not report it."""
 
     @abstractmethod
     def file_in_the_way(self) -> str | None:
@@ -58,14 +58,14 @@ class Store(ABC):
 
     @abstractmethod
     def write_refusal(self, largest_file: int) -> str | None:
-        """Say why, as far as looking tells, files of up to this size could not be published."""
+        """Say why files of up to this size could not be published, without writing any."""
 
     @abstractmethod
     def stage(self, path: str) -> "StagedFile": ...
 
     @abstractmethod
     def overwrite(self, path: str, data: bytes) -> None:
-        """Replace a file in one step. Only for runs/, where files may change."""
+        """Replace a file atomically. Only for runs/, where files may change."""
 
     @abstractmethod
     def remove(self, folder: str, pattern: re.Pattern[str] | None = None) -> None:
@@ -91,7 +91,7 @@ class Store(ABC):
         return "copied"
 
     def can_link(self, source: "Store") -> bool:
-        """Whether, as far as looking tells, files taken from `source` need no room."""
+        """Whether files taken from `source` are expected to need no room."""
         return False
 
     def count_names(self, path: str) -> int:
@@ -108,14 +108,14 @@ class Store(ABC):
             return file.read(0, file.size)
 
     def publish(self, path: str, data: bytes) -> bool:
-        """Create a file, whole or not at all. Return False if one of that name was there first."""
+        """Create a file atomically. Return False if one of that name was there first."""
         with self.stage(path) as staged:
             staged.stream.write(data)
             return staged.publish()
 
 
 class StagedFile(ABC):
-    """A file being written out of sight. Closing it without `publish` leaves no trace."""
+    """A temporary file that `publish` names atomically. Closing it earlier deletes it."""
 
     def __init__(self, folder: Path, path: str, mode: int = 0o666) -> None:
         self.path = path

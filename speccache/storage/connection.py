@@ -1,4 +1,4 @@
-"""An fsspec file system that outlasts forks and outages, and whose errors show no secret."""
+"""An fsspec file system with retries, which is fork-safe and redacts secrets from its errors."""
 
 import contextlib
 import errno
@@ -20,15 +20,15 @@ from speccache.extras import require_extra
 T = TypeVar("T")
 
 S3, GCS = {"s3", "s3a"}, {"gs", "gcs"}
-#: Where an object appears whole or not at all, and can be created only if absent.
+#: These stores write an object atomically, and can create it only if it is absent.
 _OBJECT_STORES = S3 | GCS | {"abfs", "abfss", "az"}
 _FSSPEC_CACHES = {"blockcache", "cached", "filecache", "simplecache"}
 _RETRY_SETTING = "SPECCACHE_RETRY_SECONDS"
 _DEFAULT_RETRY_SECONDS = 120
 _MAX_PAUSE_SECONDS = 5
-_LASTING_ERRORS = (NotImplementedError, TypeError)
+_PERMANENT_ERRORS = (NotImplementedError, TypeError)
 # s3fs reports S3's errors by such numbers too.
-_LASTING_CODES = {
+_PERMANENT_CODES = {
     *(errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS),
     *(errno.ENOSYS, errno.EMSGSIZE, errno.ENAMETOOLONG),
 }
@@ -66,9 +66,9 @@ class RetryingFileSystem:
             ) from None
 
     def call(self, task: str, operation: Callable[[Any], T]) -> T:
-        """Run an operation on the file system, again and again while its faults may pass.
+        """Run an operation on the file system, and retry transient errors with backoff.
 
-        That a path does not exist is an answer, and is raised as it is.
+        The error for a missing path is raised as it is.
         """
         deadline, pause = None, 0.1
         while True:
@@ -80,7 +80,7 @@ class RetryingFileSystem:
             except Exception as error:  # Each file system has errors of its own.
                 deadline = deadline or time.monotonic() + self._retry_seconds
                 # A server that has never answered is more likely misnamed than down.
-                if _is_lasting(error) or not self._has_answered or time.monotonic() >= deadline:
+                if _is_permanent(error) or not self._has_answered or time.monotonic() >= deadline:
                     raise self._failure(task, error) from None
             else:
                 self._has_answered = True
@@ -92,8 +92,8 @@ class RetryingFileSystem:
     def _attempt(self, operation: Callable[[Any], T]) -> T:
         if os.getpid() not in self._clients:
             self._connect()
-        client, turn = self._clients[os.getpid()]
-        with turn:
+        client, lock = self._clients[os.getpid()]
+        with lock:
             if not self.is_object_store:
                 client.invalidate_cache()
             try:
@@ -116,8 +116,8 @@ class RetryingFileSystem:
             {"use_listings_cache": False} if self.is_object_store else {"skip_instance_cache": True}
         )
         client, root = fsspec.core.url_to_fs(self.url, **options)
-        turn = contextlib.nullcontext() if client.async_impl else threading.RLock()
-        self._clients[os.getpid()] = client, turn
+        lock = contextlib.nullcontext() if client.async_impl else threading.RLock()
+        self._clients[os.getpid()] = client, lock
         return str(root)
 
     def _failure(self, task: str, error: Exception) -> StorageError:
@@ -128,7 +128,7 @@ class RetryingFileSystem:
                 "The server lacks a feature, such as conditional writes (If-None-Match). Work on "
                 "a disk, and copy the cache's files with another tool."
             )
-        elif self._has_answered and not _is_lasting(error):
+        elif self._has_answered and not _is_permanent(error):
             remedy = (
                 f"It was tried for {self._retry_seconds:g} s. Run again once the server is back, "
                 f"or raise {_RETRY_SETTING}."
@@ -160,14 +160,14 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, PermissionError) or getattr(error, "status", None) in refusals
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     response = getattr(error.__cause__, "response", None)
     if isinstance(response, dict) and response.get("Error", {}).get("Code") in _S3_BROKEN_TRANSFERS:
         return False
     return (
         _is_refusal(error)
-        or isinstance(error, _LASTING_ERRORS)
-        or getattr(error, "errno", None) in _LASTING_CODES
+        or isinstance(error, _PERMANENT_ERRORS)
+        or getattr(error, "errno", None) in _PERMANENT_CODES
     )
 
 
@@ -176,4 +176,4 @@ def _retry_seconds() -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    raise UsageError(f"{_RETRY_SETTING}={text} is no number of seconds. Mend it, or unset it.")
+    raise UsageError(f"{_RETRY_SETTING}={text} is no number of seconds. Correct it, or unset it.")

@@ -35,12 +35,12 @@ class File(ABC):
     def read(self, offset: int, size: int) -> bytes: ...
 
     def expect(self, blocks: Iterable[Block]) -> "File":
-        """Start on blocks that are all about to be read, and return the file to read them from."""
+        """Prefetch blocks that are about to be read, and return the file to read them from."""
         return self
 
     @abstractmethod
     def on_disk(self) -> "contextlib.AbstractContextManager[LocalFile]":
-        """Give this file, or a passing copy of it, with a path that can be mapped."""
+        """Give this file, or a temporary copy of it, with a path that can be mapped."""
 
     @abstractmethod
     def close(self) -> None: ...

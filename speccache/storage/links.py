@@ -1,4 +1,4 @@
-"""Where a symbolic link in a cache may lead. A cache from a stranger can hold any."""
+"""Refuses symbolic links that lead out of a cache, since a cache may be untrusted."""
 
 import os
 import re

@@ -68,7 +68,7 @@ class LocalStore(Store):
         location = self._opened.get(path) or self._opened.setdefault(path, self._entry(path))
         try:
             descriptor = os.open(location, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-        except OSError:  # A link, or a fault to name.
+        except OSError:  # It is a link, or LocalFile names the error.
             return LocalFile(self._locate(path), path)
         return LocalFile(location, path, descriptor)
 
@@ -181,7 +181,7 @@ class _LinkedFile(StagedFile):
                 if not (self.location.exists() and self.location.samefile(self._target)):
                     return False
             elif error.errno in _UNSUPPORTED:
-                # Not exclusive, but still whole; racing writers of one plan hold equal files.
+                # Atomic but not exclusive. Racing writers of one plan hold equal files.
                 _rename(self.location, self._target)
             else:
                 raise
@@ -190,7 +190,7 @@ class _LinkedFile(StagedFile):
 
 
 def _is_mountpoint_s3(folder: Path) -> bool:
-    """Tell it without writing, for a dry run. Other such mounts fail at their first rename."""
+    """Detect it without writing, for a dry run. Similar mounts fail at their first rename."""
     try:
         device, mounts = folder.stat().st_dev, _MOUNTS.read_bytes().splitlines()
     except OSError:
@@ -208,7 +208,7 @@ def _rename(source: Path, target: Path) -> None:
             raise
         raise StorageError(
             f"The file system of {target.parent} does not rename files ({error.strerror}), so "
-            f"none can be published whole. {_USE_A_URL}"
+            f"none can be published atomically. {_USE_A_URL}"
         ) from None
 
 

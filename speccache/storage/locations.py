@@ -40,5 +40,5 @@ def require_apart(source: str, destination: str) -> None:
         PurePath(a if is_url(a) else os.path.realpath(a)) for a in (source, destination)
     )
     if inner.is_relative_to(outer):
-        place = "is the source" if inner == outer else f"lies in {source}"
-        raise UsageError(f"{destination} {place}, which is never changed. Give another folder.")
+        relation = "is the source" if inner == outer else f"lies in {source}"
+        raise UsageError(f"{destination} {relation}, which is never changed. Give another folder.")

@@ -86,7 +86,7 @@ class RemoteStore(Store):
             self.upload(staged.location, path, replace=True)
 
     def upload(self, source: Path, path: str, *, replace: bool = False) -> bool:
-        """Return False if a file of that name was there first, or an unclear try had made it."""
+        """Return False if a file of that name was there first, perhaps from an earlier attempt."""
         key = self._key(path)
 
         def put_object(client: Any) -> bool:
@@ -100,7 +100,7 @@ class RemoteStore(Store):
             try:
                 client.put_file(str(source), key, mode="create", **options)
             except Exception as error:
-                # Servers word a refusal in many ways, so the target has the last word.
+                # Servers word a refusal in many ways, so check whether the file exists.
                 if _is_there(client, key):
                     return False
                 if isinstance(error, FileNotFoundError):
@@ -109,7 +109,7 @@ class RemoteStore(Store):
             return True
 
         def put_and_rename(client: Any) -> bool:
-            # Not exclusive, but still whole; racing writers of one plan hold equal files.
+            # Atomic but not exclusive. Racing writers of one plan hold equal files.
             staged = self._key(f"{paths.STAGING}/{staged_name()}")
             for target in (staged, key):
                 client.makedirs(target.rpartition("/")[0], exist_ok=True)
@@ -135,7 +135,7 @@ class RemoteStore(Store):
     def remove(self, folder: str, pattern: re.Pattern[str] | None = None) -> None:
         if pattern is not None:
             self._delete(folder, list(filter(pattern.fullmatch, self.names(folder))))
-        # In an object store a folder is no thing, and rmdir would remove a bucket.
+        # An object store has no folders, and rmdir would remove a bucket.
         if not self._connection.is_object_store and not self.names(folder):
             with contextlib.suppress(OSError):
                 self._connection.call("remove a folder", lambda c: _rmdir(c, self._key(folder)))
@@ -172,7 +172,7 @@ class RemoteStore(Store):
             return super().take(source, source_path, path, link=link)
 
         def copy_on_the_server(client: Any) -> None:
-            # Not exclusive, but still whole; racing writers hold equal files.
+            # Atomic but not exclusive. Racing writers hold equal files.
             if not _is_there(client, self._key(path)):
                 client.cp_file(source._key(source_path), self._key(path))
 
@@ -191,7 +191,7 @@ class RemoteStore(Store):
         )
 
     def _abort_needless_uploads(self, client: Any) -> None:
-        """The parts of a killed upload are invisible, but billed. Those of published files go."""
+        """Abort killed uploads of files that exist by now: their parts are hidden but billed."""
         bucket, prefix, _ = client.split_path(self._connection.root)
         # A directory bucket takes only prefixes that end in a slash.
         prefix = f"{prefix}/".lstrip("/")

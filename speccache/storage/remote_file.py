@@ -99,28 +99,28 @@ class RemoteFile(File):
             wanted = [span for span in spans if span not in done]
             starts, stops = map(list, zip(*wanted, strict=True))
             options = {"batch_size": _CONCURRENT_REQUESTS} if client.async_impl else {}
-            answers = client.cat_ranges([self._key] * len(wanted), starts, stops, **options)
-            faults = []
-            for (start, stop), answer in zip(wanted, answers, strict=True):
-                if isinstance(answer, Exception):
-                    faults.append(answer)
-                elif len(answer) < stop - start:
-                    faults.append(OSError(f"{len(answer):,} of {stop - start:,} bytes arrived"))
-                elif len(answer) > stop - start:
+            results = client.cat_ranges([self._key] * len(wanted), starts, stops, **options)
+            errors = []
+            for (start, stop), result in zip(wanted, results, strict=True):
+                if isinstance(result, Exception):
+                    errors.append(result)
+                elif len(result) < stop - start:
+                    errors.append(OSError(f"{len(result):,} of {stop - start:,} bytes arrived"))
+                elif len(result) > stop - start:
                     raise StorageError(
                         f"The server of {self._connection.url} ignores range requests. Serve the "
                         "cache from one that honours them, or copy it to a disk."
                     )
                 else:
-                    done[start, stop] = answer
-            if faults:
+                    done[start, stop] = result
+            if errors:
                 # Only the file's own size tells damage from a broken transfer.
                 if (size := client.info(self._key)["size"]) < max(stops):
                     cause = f"is truncated: {size:,} bytes, not {self.size:,}"
                     raise DamagedFileError(self.name, cause)
-                if isinstance(faults[0], FileNotFoundError):
+                if isinstance(errors[0], FileNotFoundError):
                     raise OSError("the server lists the file, but does not find its bytes")
-                raise faults[0]
+                raise errors[0]
 
         try:
             if spans:

@@ -1,4 +1,4 @@
-"""Assigns a plan's missing shards to ranks. Rank 0 decides, since each sees another moment."""
+"""Assigns a plan's missing shards to ranks. Rank 0 decides, since their listings may differ."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""A thread that writes while the caller computes, behind a queue bounded in bytes."""
+"""A thread that writes while the caller computes. A queue bounded in bytes gives backpressure."""
 
 import contextvars
 import threading
@@ -29,7 +29,7 @@ class BackgroundQueue:
             self._thread.start()
 
     def submit(self, task: Callable[[], None], size: int = 0) -> None:
-        """Queue a task that holds `size` bytes. One that is too large waits to go alone."""
+        """Queue a task that holds `size` bytes. An oversized one waits for an empty queue."""
         with self._changed:
             self._changed.wait_for(
                 lambda: self._failure or not self._bytes or self._bytes + size <= self._max_bytes

@@ -31,25 +31,25 @@ _PENDING_BYTES = 256 << 20
 
 
 @dataclass
-class _Block:
-    #: Until it is in the file.
+class _EncodedBlock:
+    #: None once the block is in the file.
     data: bytes | None
-    place: Block | None = None
+    location: Block | None = None
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    blocks: list[_Block]
+class _EncodedChunk:
+    blocks: list[_EncodedBlock]
     errors: dict[str, RowError]
 
 
 @dataclass(frozen=True)
-class _Sample:
+class _PendingSample:
     prompt: Prompt
     values: Values
     attributes: Mapping[str, JsonValue]
     lengths: list[int]
-    chunks: list[Future[_Chunk]]
+    chunks: list[Future[_EncodedChunk]]
 
 
 class CodedShardWriter(ShardWriter):
@@ -61,15 +61,15 @@ class CodedShardWriter(ShardWriter):
         # Reopening flushes the stream, and a `tell` in the midst of that would be wrong.
         self._stream_lock = threading.Lock()
         self._cuts: deque[tuple[int, ...]] = deque()
-        self._pending: deque[_Sample] = deque()
+        self._pending: deque[_PendingSample] = deque()
         #: The first and the latest chunk of each prefix. Their bytes are read back when needed.
-        self._earlier: dict[bytes, list[Future[_Chunk]]] = {}
+        self._earlier: dict[bytes, list[Future[_EncodedChunk]]] = {}
 
     def expect(self, prompts: Sequence[Prompt]) -> None:
         self._cuts.extend(prefixes.find_cuts([prompt.input_ids for prompt in prompts]))
 
     def add(self, prompt: Prompt, values: Values, attributes: Mapping[str, JsonValue]) -> None:
-        sample = _Sample(prompt, values, attributes, [], [])
+        sample = _PendingSample(prompt, values, attributes, [], [])
         # A later turn's cuts come from its stand-in, which may be longer than the sample.
         cuts = [cut for cut in self._cuts.popleft() if cut <= len(prompt)]
         for start, stop, key in prefixes.spans(prompt.input_ids, cuts):
@@ -102,19 +102,20 @@ class CodedShardWriter(ShardWriter):
         self._pool.shutdown(cancel_futures=True)
         super().close()
 
-    def _encode(self, rows: Values, earlier: Sequence[Future[_Chunk]]) -> _Chunk:
+    def _encode(self, rows: Values, earlier: Sequence[Future[_EncodedChunk]]) -> _EncodedChunk:
         # Tasks start in order, so what this waits for is already under way.
         for future in earlier:
             blocks = future.result().blocks
             if encoded := self._encoder.share(rows, self._read_back(blocks)):
                 pairs = zip(encoded.blocks, blocks, strict=True)
-                return _Chunk(
-                    [old if new is None else _Block(new) for new, old in pairs], encoded.errors
+                return _EncodedChunk(
+                    [old if new is None else _EncodedBlock(new) for new, old in pairs],
+                    encoded.errors,
                 )
         encoded = self._encoder.encode(rows)
-        return _Chunk([_Block(data) for data in encoded.blocks], encoded.errors)
+        return _EncodedChunk([_EncodedBlock(data) for data in encoded.blocks], encoded.errors)
 
-    def _read_back(self, blocks: Sequence[_Block]) -> list[bytes]:
+    def _read_back(self, blocks: Sequence[_EncodedBlock]) -> list[bytes]:
         held = [block.data for block in blocks]
         found = []
         with self._stream_lock:
@@ -122,22 +123,22 @@ class CodedShardWriter(ShardWriter):
         with file:
             for data, block in zip(held, blocks, strict=True):
                 if data is None:
-                    assert block.place is not None
-                    data = self._read_checked(file, block.place)
+                    assert block.location is not None
+                    data = self._read_checked(file, block.location)
                 found.append(data)
         return found
 
-    def _write(self, sample: _Sample) -> None:
+    def _write(self, sample: _PendingSample) -> None:
         chunks = [future.result() for future in sample.chunks]
         for name, error in itertools.chain.from_iterable(c.errors.items() for c in chunks):
             self._errors[name] = self._errors[name] + error if name in self._errors else error
         for column in self._columns:
             if column.name in self._errors and (
-                fault := find_invalid_value(column, sample.values[column.name], None)
+                invalid := find_invalid_value(column, sample.values[column.name], None)
             ):
                 raise CaptureError(
                     f"The codec {self._plan.codec} would give sample {sample.prompt.id!r} "
-                    f"{fault.reason} in {fault.place}. Use --codec lossless, with a new "
+                    f"{invalid.reason} in {invalid.place}. Use --codec lossless, with a new "
                     f"{terms().out}."
                 )
         new = [(b, b.data) for chunk in chunks for b in chunk.blocks if b.data is not None]
@@ -148,13 +149,20 @@ class CodedShardWriter(ShardWriter):
         size = sum(len(data) for _, data in new)
         offset = end - -(-size // arrow.ALIGNMENT) * arrow.ALIGNMENT
         for block, data in new:
-            block.place = (offset, len(data), block_checksum(data))
+            block.location = (offset, len(data), block_checksum(data))
             block.data, offset = None, offset + len(data)
-        places = [tuple(block.place for block in chunk.blocks if block.place) for chunk in chunks]
-        # Every offset of the batch is counted from its end, so its first block proves them all.
+        locations = [
+            tuple(block.location for block in chunk.blocks if block.location) for chunk in chunks
+        ]
+        # Every offset of the batch is counted from its end, so checking one block is enough.
         self._read_back([block for block, _ in new[:1]])
         self._add_record(
-            sample.prompt, sample.values, sample.attributes, self._batches, sample.lengths, places
+            sample.prompt,
+            sample.values,
+            sample.attributes,
+            self._batches,
+            sample.lengths,
+            locations,
         )
         self._batches += 1
 

@@ -1,4 +1,4 @@
-"""From published shards to a complete cache. No tensor is read again."""
+"""Derives the index, rejects and manifest from the published shards, reading no tensor."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -45,14 +45,14 @@ if TYPE_CHECKING:
 
 _INDEX_BATCH_ROWS = 1 << 14
 _READS_AT_ONCE = 8
-# Bytes that the descriptions being read may take once parsed, and about what their parts do.
+# The memory allowed for parsed descriptions, and about what one record and one block take.
 _DESCRIPTION_MEMORY, _RECORD_MEMORY, _BLOCK_MEMORY = 64 << 20, 2000, 250
 
 
 def read_published(
     store: Store, plan: Plan, numbers: Iterable[int], limit: RejectLimit
 ) -> Iterator[ShardDescription]:
-    """Yield each shard's description, held against the plan and counted into `limit`."""
+    """Yield each shard's description, checked against the plan and counted into `limit`."""
     for number, description in _descriptions(store, plan, sorted(numbers)):
         header, path = description.header, description.entry.path
         if header.plan != plan.id:
@@ -62,8 +62,8 @@ def read_published(
                 "prints the date, its --template-date (the names in runs/ show the day). "
                 f"Otherwise move the shard out of the folder, or give a new {terms().out}."
             )
-        if fault := description.misfit(plan, number):
-            raise DamagedFileError(path, fault)
+        if mismatch := description.misfit(plan, number):
+            raise DamagedFileError(path, mismatch)
         limit.accept(header.samples)
         for reject in description.rejects:
             if reject.stage == "forward":
@@ -120,8 +120,13 @@ def publish_head(store: Store, head: "Head", fields: Iterable[Field]) -> None:
     publish_bytes(store, paths.HEAD, seal(HeadDocument(head=head.info, weights=weights)))
 
 
+def summarize(plan: PlanSummary) -> PlanSummary:
+    """Keep only the members that a manifest lists for a plan."""
+    return PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin)
+
+
 @dataclass(frozen=True)
-class Derived:
+class DerivedFiles:
     """All that follows from the shards' descriptions. The two files are yet to be published."""
 
     digest: str
@@ -144,7 +149,7 @@ class Derived:
             target=contents.target,
             tokenizer=contents.tokenizer,
             head=head,
-            plans=tuple(PlanSummary(id=p.id, identity=p.identity, origin=p.origin) for p in plans),
+            plans=tuple(map(summarize, plans)),
             files=tuple(sorted(files, key=lambda entry: entry.path)),
             shards=self.shards,
         )
@@ -153,7 +158,7 @@ class Derived:
 @contextlib.contextmanager
 def derive(
     store: Store, fields: Iterable[Field], descriptions: Iterable[ShardDescription]
-) -> Iterator[Derived]:
+) -> Iterator[DerivedFiles]:
     digest = Digest(fields)
     shards: list[ShardEntry] = []
     tokens = supervised = rejected = 0
@@ -180,7 +185,7 @@ def derive(
             supervised_tokens=supervised,
             rejected=rejected,
         )
-        yield Derived(digest.hexdigest(), totals, tuple(shards), index, rejects)
+        yield DerivedFiles(digest.hexdigest(), totals, tuple(shards), index, rejects)
 
 
 def publish_manifest(
@@ -229,7 +234,7 @@ def publish_bytes(store: Store, path: str, data: bytes) -> FileEntry:
 
 
 def publish_or_match(store: Store, staged: StagedFile) -> FileEntry:
-    """Publish a file that every run derives alike, or find the same one there already."""
+    """Publish a deterministic file, or check that the one already there is equal."""
     entry = staged.entry()
     if not staged.publish():
         with store.open(entry.path) as file:

@@ -1,4 +1,4 @@
-"""The size that a cache is heading for. A codec's estimate gives way to what its shards take."""
+"""Predicts a cache's final size: from the codec's estimate, then from the published shards."""
 
 from collections.abc import Iterable
 

@@ -332,7 +332,7 @@ class Job:
         return plan if self.store.publish(paths.PLAN, seal(plan)) else self._adopt_published(plan)
 
     def _adopt_published(self, ours: Plan) -> Plan:
-        """Another run published its plan first, and that one stands."""
+        """Another run published its plan first, so use that one if it matches."""
         published = folder.read_plan(self.store)
         if published.id != ours.id:
             require_same(self.store.name, published.identity, ours.identity)

@@ -1,4 +1,4 @@
-"""From prompts to a plan. Nothing here depends on the number of ranks, or on the time."""
+"""Makes a plan from prompts. It is deterministic: the world size and the time do not matter."""
 
 import contextlib
 import gzip
@@ -36,7 +36,7 @@ _MAX_SHARD_BYTES = 2 << 30
 # Whatever size is asked for, these bound a shard's prompts and its description in memory.
 _MAX_SHARD_TOKENS = 1 << 25
 _MAX_SHARD_BLOCKS = 1 << 20
-# The framing is foretold closely, not exactly, so a bound allows one part in this many more.
+# The framing is predicted closely, not exactly, so a bound allows one part in this many more.
 _FRAMING_MARGIN = 500
 # The most that the manifest takes to list a shard, and to give the error of one of its columns.
 _ENTRY_BYTES, _ROW_ERROR_BYTES = 320, 96
@@ -151,7 +151,7 @@ class Planner:
     def prepare(
         self, existing: Plan | None, scratch: Path | None, reporter: Reporter
     ) -> Iterator[Preparation]:
-        """Read the prompts, and make a plan or hold them against the one that `check` passed."""
+        """Read the prompts, and make a plan or check them against the one that `check` passed."""
         identity = self._identify({}) if existing is None else existing.identity
         vocab_size = self.recipe.target.vocab_size if self.recipe.target else None
         with contextlib.closing(Spool(scratch, vocab_size)) as spool:
@@ -188,7 +188,7 @@ class Planner:
         return ours is not None and ours != plan.origin.get(ROW_PARSER)
 
     def _check_rows(self, plan: Plan, reporter: Reporter) -> None:
-        """Hold the rows against the plan, which a resume from prepared/ would otherwise trust."""
+        """Check the rows against the plan, which a resume from prepared/ would otherwise trust."""
         reporter.note("Another version of speccache began this capture. Checking its rows.")
         try:
             with self.prepare(plan, None, reporter):
@@ -226,7 +226,7 @@ class Planner:
         shard_tokens = self._shard_tokens or default_shard_tokens(int(lengths.sum()), tensor_bytes)
         later = set(np.flatnonzero(np.array(spool.turn_numbers)[order] > 1).tolist())
         cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts, later))
-        lossy = self._codec.lossy * sum(c.hidden for c in columns_of(self._fields).values())
+        lossy = sum(c.hidden and self._codec.lossy for c in columns_of(self._fields).values())
         most_shards = MAX_DOCUMENT_BYTES // (_ENTRY_BYTES + lossy * _ROW_ERROR_BYTES)
         if len(cuts) >= most_shards:
             raise PreflightError(

@@ -130,7 +130,7 @@ def find_plan(store: Store) -> Plan | None:
 
 
 def _foreign_files(store: Store) -> list[str]:
-    """Name what a capture without a plan, early or damaged, would not have left here."""
+    """List the files that a capture would not have left in a folder that has no plan."""
     patterns = {paths.PREPARED: paths.PREPARED_NAME, paths.RUNS: paths.RUN_NAME}
     known = HARMLESS | {paths.STAGING, paths.REPAIR, paths.SET_ASIDE, JOB_FOLDER, HASH_FOLDER}
     if folder.holds_document(store, paths.HEAD) or _holds_our_shards(store):
@@ -167,6 +167,6 @@ def _examples(preparation: Preparation) -> tuple[Prompt, ...]:
     spool = preparation.spool
     numbers = np.concatenate(preparation.groups)
     numbers = numbers[np.array(spool.lengths)[numbers] > 0]
-    places = sorted({(len(numbers) - 1) * step // (EXAMPLES - 1) for step in range(EXAMPLES)})
-    entries = (spool.entry(int(numbers[place])) for place in places)
+    positions = sorted({(len(numbers) - 1) * step // (EXAMPLES - 1) for step in range(EXAMPLES)})
+    entries = (spool.entry(int(numbers[position])) for position in positions)
     return tuple(entry for entry in entries if isinstance(entry, Prompt))

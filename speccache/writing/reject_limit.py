@@ -1,4 +1,4 @@
-"""The rule that stops a run which rejects too much."""
+"""Stops a run whose reject rate is too high."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""runs/: a record per process. Rank 0 sums them up in a status, which the other ranks watch."""
+"""Each process's heartbeat record in runs/, and rank 0's summary, which other ranks poll."""
 
 import contextlib
 import datetime
@@ -28,7 +28,7 @@ JOB_NAME = re.compile(r"(status|assignment)-[0-9a-f]+\.json")
 #: The digests of input files, which ranks compute for each other.
 HASH_FOLDER = f"{paths.RUNS}/hashes"
 _STATUS_NAME = re.compile(r"status-[0-9a-f]+\.json")
-_MAX_BEAT_SECONDS = 2.0
+_MAX_HEARTBEAT_SECONDS = 2.0
 _MAX_RECORD_BYTES = 1 << 20
 #: The settings that repair cannot find in a plan's identity.
 KEPT_SETTINGS = (
@@ -58,7 +58,7 @@ class RunLog:
         self._store = store
         self._rank = rank
         self._stall_timeout = stall_timeout
-        self._beat_seconds = min(_MAX_BEAT_SECONDS, stall_timeout / 5)
+        self._heartbeat_seconds = min(_MAX_HEARTBEAT_SECONDS, stall_timeout / 5)
         started = datetime.datetime.now(datetime.UTC)
         token = secrets.token_hex(4)
         self._name = f"speccache-{started:%Y%m%dT%H%M%SZ}-rank{rank.number}-{token}.json"
@@ -96,7 +96,7 @@ class RunLog:
         if not self._thread.is_alive():
             self._save()
             if self._has_status:
-                # So that those of killed jobs do not pile up. A live one is soon written again.
+                # Killed jobs' statuses must not pile up. A live job soon writes its own again.
                 self._remove_statuses(self._earlier_statuses)
             with starting_threads():
                 self._thread.start()
@@ -116,7 +116,7 @@ class RunLog:
 
     @contextlib.contextmanager
     def busy(self, is_busy: bool = True) -> Iterator[None]:
-        """Count as progress a step that has none to show, such as loading the model."""
+        """Report progress during a step that writes nothing, such as loading the model."""
         was_busy, self._busy = self._busy, is_busy
         try:
             yield
@@ -125,15 +125,10 @@ class RunLog:
 
     def note_other_environments(self) -> list[str]:
         """Record and return what differs between this process and those that wrote here before."""
-        ours = self._record["environment"]
-        changes = {
-            f"{name} was {before} and is {now}"
-            for record in map(self._read, self._earlier)
-            if record.get("tokens") and isinstance(record.get("environment"), dict)
-            for name, before, now in differences(record["environment"], ours)
-        }
-        self._record["environment_changes"] = sorted(changes)
-        return sorted(changes)
+        before = environments(map(self._read, self._earlier))
+        changes = environment_changes(before, [self._record["environment"]])
+        self._record["environment_changes"] = changes
+        return changes
 
     def has_assigned_peer(self) -> bool:
         """On rank 0: whether a live rank, in a job of this size, has been given its shards."""
@@ -147,7 +142,7 @@ class RunLog:
         while not any(map(is_assigned, self._peers())):
             if (polls := polls - 1) < 0:
                 return False
-            time.sleep(self._beat_seconds / 4)
+            time.sleep(self._heartbeat_seconds / 4)
         return True
 
     def announced_assignments(self) -> list[Any]:
@@ -161,7 +156,7 @@ class RunLog:
         describe: Callable[[], str],
         tick: Callable[[], None] = lambda: None,
     ) -> None:
-        """Watch the files until `is_done`. Give up when a peer fails, or none of them gets on."""
+        """Poll until `is_done`. Give up when another rank fails, or none makes progress."""
         seen, idle, pause = None, 0.0, 0.01
         shards: int | None = None
         polled = time.monotonic()
@@ -191,7 +186,7 @@ class RunLog:
                 )
             tick()
             time.sleep(pause)
-            pause = min(1.5 * pause, self._beat_seconds / 2)
+            pause = min(1.5 * pause, self._heartbeat_seconds / 2)
 
     def stop(self, error: BaseException | None) -> None:
         if not self._thread.is_alive():
@@ -201,7 +196,7 @@ class RunLog:
         self._record["state"] = "failed" if error else "done"
         if error:
             self._record["error"] = str(error)[:2000] or type(error).__name__
-        # The record is no reason to hide the error that a full disk has raised already.
+        # On a full disk, a failure to save the record must not hide the original error.
         with contextlib.suppress(OSError):
             self._changed = True
             self._save()
@@ -216,9 +211,9 @@ class RunLog:
 
     def _beat(self) -> None:
         # Rank 0 begins quickly, since the others take their shards only once they see it alive.
-        pause = min(0.05, self._beat_seconds) if self._has_status else self._beat_seconds
+        pause = min(0.05, self._heartbeat_seconds) if self._has_status else self._heartbeat_seconds
         while not self._stopped.wait(pause):
-            pause = min(1.5 * pause, self._beat_seconds)
+            pause = min(1.5 * pause, self._heartbeat_seconds)
             with contextlib.suppress(OSError):
                 if self._changed or self._busy or self._rank.world_size > 1:
                     self._save()
@@ -252,7 +247,7 @@ class RunLog:
         self._store.overwrite(f"{JOB_FOLDER}/{self._status_name}", json.dumps(status).encode())
 
     def _poll(self) -> tuple[int, dict[str, Any] | None]:
-        """Return a number that changes when any other rank gets on, and a failure of one."""
+        """Return a number that changes when another rank makes progress, and any failure."""
         if not self._rank.is_rank_zero:
             statuses = self._statuses()
             progress = hash(str([status.get("progress") for status in statuses.values()]))
@@ -306,16 +301,30 @@ class RunLog:
         return f" The last run before this one, rank {rank}, failed: {error}"
 
     def _read(self, name: str) -> dict[str, Any]:
-        return read_run(self._store, name)
+        return read_object(self._store, f"{paths.RUNS}/{name}")
 
 
-def read_run(store: Store, name: str) -> dict[str, Any]:
-    """Return a record of runs/. No checksum covers it, so it may hold anything, or nothing."""
-    return read_object(store, f"{paths.RUNS}/{name}")
+def read_runs(store: Store) -> dict[str, dict[str, Any]]:
+    """Return the records of runs/ by name, oldest first."""
+    names = filter(paths.RUN_NAME.fullmatch, store.names(paths.RUNS))
+    runs = [(name, read_object(store, f"{paths.RUNS}/{name}")) for name in names]
+    # A name gives only the second, and then random digits.
+    return dict(sorted(runs, key=lambda item: str(item[1].get("started", ""))))
+
+
+def environments(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the hardware and versions of the runs that wrote any tokens."""
+    found = (record.get("environment") for record in records if record.get("tokens"))
+    return [environment for environment in found if isinstance(environment, dict)]
+
+
+def environment_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:
+    found = (change for pair in itertools.product(before, now) for change in differences(*pair))
+    return sorted({f"{name} was {old} and is {new}" for name, old, new in found})
 
 
 def read_object(store: Store, path: str, limit: int = _MAX_RECORD_BYTES) -> dict[str, Any]:
-    """Return a JSON object from runs/, or an empty one if it cannot be read."""
+    """Return a JSON object from runs/, or an empty one. It has no checksum, so it may be wrong."""
     try:
         return dict(json.loads(store.read(path, limit)))
     except (DamagedFileError, OSError, ValueError, TypeError, RecursionError):

@@ -1,4 +1,4 @@
-"""From what a producer hands over to the columns that a shard stores."""
+"""Converts a producer's values into the columns that a shard stores."""
 
 import json
 from collections.abc import Mapping, Sequence

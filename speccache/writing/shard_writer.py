@@ -26,7 +26,7 @@ from speccache.reporting import terms
 from speccache.storage import File, Store
 from speccache.writing.prompts import Prompt
 
-#: A sample's values by column, each [tokens, ...] in the dtype that carries it.
+#: A sample's values by column, each [tokens, ...] in its storage dtype.
 Values = Mapping[str, NDArray[Any]]
 
 
@@ -47,7 +47,7 @@ class ShardWriter:
         self._errors: dict[str, RowError] = {}
 
     def expect(self, prompts: Sequence[Prompt]) -> None:
-        """Learn, after the input rejects, the prompts that will each be added or rejected."""
+        """Announce the prompts that will be added or rejected. The input rejects come first."""
 
     def add(self, prompt: Prompt, values: Values, attributes: Mapping[str, JsonValue]) -> None:
         first_batch = self._batches
@@ -127,7 +127,7 @@ class ShardWriter:
             for first in range(0, len(batch), PIECE_TOKENS)
         ]
         if self._batches == 1:
-            self._prove_offsets(chunks[0])
+            self._verify_offsets(chunks[0])
         return chunks
 
     def _add_record(
@@ -157,7 +157,7 @@ class ShardWriter:
     def _empty_batch(self) -> pa.RecordBatch:
         return record_batch(self._schema, self._columns, None)
 
-    def _prove_offsets(self, blocks: tuple[Block, ...]) -> None:
+    def _verify_offsets(self, blocks: tuple[Block, ...]) -> None:
         with self._staged.reopen() as file:
             for block in blocks:
                 self._read_checked(file, block)

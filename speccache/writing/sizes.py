@@ -1,4 +1,4 @@
-"""A cache's size on disk, foretold from token counts."""
+"""Predicts a cache's size on disk from token counts."""
 
 import math
 from collections.abc import Collection, Iterator

@@ -32,7 +32,7 @@ _FINISH_REASON_BYTES = len('"finish_reason":"length"')
 
 
 class Spool:
-    """Holds entries in a nameless file, and in memory only a few numbers for each."""
+    """Holds entries in an unlinked temporary file, and in memory only a few numbers for each."""
 
     def __init__(self, folder: Path | None, vocab_size: int | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -110,16 +110,16 @@ class Spool:
             )
         ids, mask = np.asarray(prompt.input_ids), np.asarray(prompt.loss_mask)
         if ids.ndim != 1 or not 0 < len(ids) <= MAX_SAMPLE_TOKENS or ids.dtype.kind not in "iu":
-            fault = f"input_ids must be a row of 1 to {MAX_SAMPLE_TOKENS:,} integers"
+            cause = f"input_ids must be a row of 1 to {MAX_SAMPLE_TOKENS:,} integers"
         elif mask.shape != ids.shape or (mask != mask.astype(np.bool_)).any():
-            fault = "loss_mask must have a 0 or 1 for each token"
+            cause = "loss_mask must have a 0 or 1 for each token"
         elif not 0 <= prompt.max_new_tokens <= MAX_SAMPLE_TOKENS - len(ids):
-            fault = f"with max_new_tokens, a sample may have up to {MAX_SAMPLE_TOKENS:,} tokens"
+            cause = f"with max_new_tokens, a sample may have up to {MAX_SAMPLE_TOKENS:,} tokens"
         elif ids.min() < 0 or int(ids.max()) >= self._vocab_size:
-            fault = f"token ids must be from 0 to {self._vocab_size - 1}"
+            cause = f"token ids must be from 0 to {self._vocab_size - 1}"
         else:
             return ids.astype(np.uint32), mask.astype(np.bool_)
-        raise UsageError(f"Prompt {prompt.id!r}: {fault}.")
+        raise UsageError(f"Prompt {prompt.id!r}: {cause}.")
 
     def __len__(self) -> int:
         return len(self.lengths)

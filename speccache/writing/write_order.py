@@ -1,48 +1,54 @@
-"""The order in which a producer owes its samples."""
+"""Checks that a producer writes samples in the planned order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from speccache.errors import UsageError
 from speccache.writing.prompts import Prompt
 
+#: Gets the token ids of a prompt's generated response, or None if it has none.
+OnDone = Callable[[Sequence[int] | None], None]
+
+
+class _Awaited(NamedTuple):
+    prompt: Prompt
+    on_done: OnDone
+    next_steps: list[Callable[[], object]]
+
 
 class WriteOrder:
-    """The prompts handed out, and between them the steps that begin and end their shards."""
+    """Queues the prompts handed out, and between them the steps that begin and end their shards."""
 
     def __init__(self) -> None:
-        self._awaited: deque[Prompt | Callable[[], object]] = deque()
+        self._queue: deque[_Awaited] = deque()
 
-    def hand_out(self, prompts: Iterable[Prompt]) -> None:
-        self._awaited.extend(prompts)
+    def hand_out(self, prompt: Prompt, on_done: OnDone) -> None:
+        self._queue.append(_Awaited(prompt, on_done, []))
 
     def then(self, step: Callable[[], object]) -> None:
-        """Take the step once the prompts handed out before it are done."""
-        self._awaited.append(step)
-        self._take_steps()
+        """Run the step once the prompts handed out before it are done."""
+        if self._queue:
+            self._queue[-1].next_steps.append(step)
+        else:
+            step()
 
-    def advance(self) -> None:
+    def advance(self, response: Sequence[int] | None) -> None:
         """Count the prompt that was due as done."""
-        self._awaited.popleft()
-        self._take_steps()
+        _, on_done, steps = self._queue.popleft()
+        for step in steps:
+            step()
+        on_done(response)
 
     def require_due(self, prompt: Prompt) -> None:
-        if (due := self._due) is not prompt:
-            awaited = "no sample" if due is None else f"sample {due.id!r}"
+        if not self._queue or self._queue[0].prompt is not prompt:
+            awaited = f"sample {self._queue[0].prompt.id!r}" if self._queue else "no sample"
             raise UsageError(
                 f"Got sample {prompt.id!r} where {awaited} was due. Write each prompt object "
                 "that batches() yields once, in order."
             )
 
     def require_all_done(self) -> None:
-        if (due := self._due) is not None:
+        if self._queue:
+            due = self._queue[0].prompt
             raise UsageError(f"Sample {due.id!r} was neither written nor rejected.")
-
-    @property
-    def _due(self) -> Prompt | None:
-        return next((entry for entry in self._awaited if isinstance(entry, Prompt)), None)
-
-    def _take_steps(self) -> None:
-        while self._awaited and not isinstance(step := self._awaited[0], Prompt):
-            self._awaited.popleft()
-            step()

@@ -1,4 +1,4 @@
-"""The one way into a cache."""
+"""The Writer, through which every capture, conversion and salvage writes its cache."""
 
 import contextlib
 import os
@@ -116,8 +116,6 @@ class Writer:
         self._manifest: Manifest | None = None
         self._own_shards: deque[int] = deque()
         self._write_order = WriteOrder()
-        #: For each prompt handed out, what to call with its answer, or with None.
-        self._when_done: dict[Prompt, Callable[[Sequence[int] | None], None]] = {}
         self._tokens_done = 0
 
     def preview(self) -> Preflight:
@@ -222,8 +220,8 @@ class Writer:
     ) -> None:
         """Queue a copy of a sample's values: tensors on any device, or arrays, by field.
 
-        A sample with NaN, Inf or dead states is listed as rejected instead. `attributes` are kept
-        in the sample's record. A prompt with `max_new_tokens` takes a Completion.
+        A sample with NaN, Inf or dead hidden states is listed as rejected instead. `attributes` are
+        kept in the sample's record. A prompt with `max_new_tokens` takes a Completion.
         """
         from speccache.writing.sample_values import complete, join_attributes, to_columns
 
@@ -237,13 +235,13 @@ class Writer:
         size = sum(column.nbytes for column in columns.values())
         facts = join_attributes(sample, attributes or {})
         self._submit(partial(self._sink.add, sample, columns, facts), size)
-        self._advance(prompt, answer)
+        self._write_order.advance(answer)
 
     def reject(self, prompt: Prompt, reason: str, detail: str = "") -> None:
         """List a sample as rejected. It counts towards `max_reject_rate`."""
         self._write_order.require_due(prompt)
         self._submit_reject(prompt, reason, detail)
-        self._advance(prompt, None)
+        self._write_order.advance(None)
 
     def __exit__(
         self,
@@ -299,15 +297,9 @@ class Writer:
                 )
                 self._write_order.then(partial(done, None))
             else:
-                self._when_done[prompt] = done
-                self._write_order.hand_out([prompt])
+                self._write_order.hand_out(prompt, done)
                 batch.append(prompt)
         return batch
-
-    def _advance(self, prompt: Prompt, answer: Sequence[int] | None) -> None:
-        done = self._when_done.pop(prompt)
-        self._write_order.advance()
-        done(answer)
 
     def _count_done(
         self, conversations: Conversations, planned: Prompt, answer: Sequence[int] | None
@@ -326,12 +318,12 @@ class Writer:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
-        """Give the faults of files and disks the remedy that fits a capture."""
+        """Add to file and disk errors the remedy that fits a capture."""
         try:
             with explaining_stops(f"The {terms().work} into {self._store.name}"):
                 yield
         except DamagedFileError as error:
             raise DamagedCacheError(
                 f"{self._store.name}/{error}. Run `speccache repair "
-                f"{shlex.quote(self._store.name)}`: it keeps all that is sound."
+                f"{shlex.quote(self._store.name)}`: it keeps all that is intact."
             ) from None

@@ -5,8 +5,8 @@ import pytest
 
 import speccache
 from speccache import DamagedCacheError, IdentityError, IncompleteCacheError, UsageError
-from speccache.repairing.settings import read_runs
 from speccache.storage import open_store
+from speccache.writing.runs import read_runs
 from tests.repairing import toy
 from tests.repairing.toy import SAMPLES, SHARDS, damage_state
 from tests.support import caches
@@ -64,10 +64,10 @@ def test_the_command_that_an_error_names_works(cache):
     assert files_of(cache) == original
 
 
-def test_a_sound_cache_is_left_as_it_is(cache):
+def test_an_intact_cache_is_left_as_it_is(cache):
     remove_inputs(cache)
     before = files_of(cache, runs=True)
-    assert "is sound" in run("repair", cache).stdout
+    assert "is intact" in run("repair", cache).stdout
     assert files_of(cache, runs=True) == before
     assert "does not exist" in run("repair", cache / "nothing", code=2).stderr
 

@@ -26,7 +26,7 @@ def samples_of(cache):
 
 
 @pytest.mark.parametrize("lost", [None, "manifest.json", "plan.json"])
-def test_the_sound_samples_are_copied_and_the_others_listed(cache, tmp_path, lost):
+def test_the_intact_samples_are_copied_and_the_others_listed(cache, tmp_path, lost):
     truth, original = samples_of(cache), files_of(cache)
     damage_state(cache, 2)
     for path in filter(None, [SHARDS[2], "../model", "../cache.json", lost]):
@@ -74,7 +74,7 @@ def test_nothing_to_salvage_or_a_wrong_folder_is_refused(cache, tmp_path):
     assert "never changed" in run("repair", cache, "--salvage", cache / "new", code=2).stderr
     assert "no other flag" in run("repair", cache, "--salvage", "x", "--reopen", code=2).stderr
     shutil.rmtree(cache / "shards")
-    assert "no sound sample" in run("repair", cache, "--salvage", tmp_path / "new", code=1).stderr
+    assert "no intact sample" in run("repair", cache, "--salvage", tmp_path / "new", code=1).stderr
     assert not (tmp_path / "new").exists()
 
 

@@ -44,7 +44,7 @@ def test_what_one_reader_fetched_costs_another_no_request(reference, requests, t
         requests.clear()
 
 
-def test_damaged_entries_are_fetched_again_and_mended(reference, requests, tmp_path):
+def test_damaged_entries_are_fetched_again_and_replaced(reference, requests, tmp_path):
     dataset = Dataset(URL, local_cache=tmp_path, local_cache_bytes=1e7)
     read_all(dataset, reference)
     flipped, cut, *_ = entries(tmp_path)
