@@ -12,13 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
-from speccache.errors import UsageError
+from speccache.errors import DamagedFileError, UsageError
 from speccache.foreign.declared import Declared, parse_layers
 from speccache.foreign.finding import is_foreign
-from speccache.foreign.reader import ForeignReader, damage_error, require_declared_layers
+from speccache.foreign.reader import ForeignReader, require_declared_layers
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer
-from speccache.format.hashing import field_meaning
 from speccache.reading.cache import Cache
 from speccache.reading.head import Head
 from speccache.reading.reader import Reader
@@ -202,9 +201,6 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     # The core's side of a Dataset, beside _over, _reader and _outputs.
 
-    def _meanings(self) -> dict[str, dict[str, Any]]:
-        return {name: field_meaning(output.field) for name, output in self._outputs.items()}
-
     def _empty_sample(self) -> dict[str, torch.Tensor]:
         return {name: no_rows(output.field) for name, output in self._outputs.items()}
 
@@ -272,6 +268,6 @@ def open_reader(
     reader = ForeignReader(path, declared)
     if missing := reader.missing_files():
         others = f", as are {len(missing) - 1:,} more files" if missing[1:] else ""
-        raise damage_error(reader.folder, missing[0], f"is missing{others}")
+        raise reader.damage_error(DamagedFileError(missing[0], f"is missing{others}"))
     reader.admit()
     return reader

@@ -32,7 +32,7 @@ class Findings:
     def passed(self, check: str, detail: str) -> None:
         self.judgements.append(Judgement(check, "passed", detail))
 
-    def unjudged(self, check: str, why: str) -> None:
+    def inconclusive(self, check: str, why: str) -> None:
         self.judgements.append(Judgement(check, "could not be judged", why))
 
     def failed(self, check: str, cause: str) -> None:
@@ -46,9 +46,13 @@ class Findings:
             self.passed(check, passing)
             return
         self.judgements.append(Judgement(check, "failed", ""))
+        reader = self.samples.reader
         for cause in dict.fromkeys(cause for found in causes.values() for cause in found):
             numbers = [number for number, found in causes.items() if cause in found]
             if len(numbers) == len(causes) > 1:
                 self.problems.append(Problem(WHOLE_CACHE, cause, in_values=True))
             else:
-                self.problems += [self.samples.problem(cause, number) for number in numbers]
+                self.problems += [
+                    Problem(reader.shard_of(n), cause, n, reader.sample_id(n), in_values=True)
+                    for n in numbers
+                ]

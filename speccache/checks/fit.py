@@ -82,7 +82,7 @@ def check_fit(
     """
     samples = open_samples(cache)
     given = () if isinstance(cache, str | os.PathLike) else cache.layers
-    fit = judge_fit(samples, as_draft(draft, samples), reporter or Reporter(), given)
+    fit = find_misfits(samples, as_draft(draft, samples), reporter or Reporter(), given)
     # With another count of slots, the trainer would fail by itself.
     if fit.layers and len(given) == len(fit.layers) and given != fit.layers and not fit.misfits:
         fit.misfits.append(
@@ -125,7 +125,7 @@ def as_draft(draft: DraftLike, samples: Samples) -> Draft:
     )
 
 
-def judge_fit(
+def find_misfits(
     samples: Samples, draft: Draft, reporter: Reporter, selected: tuple[Layer, ...] = ()
 ) -> Fit:
     """`selected` is what a Dataset gives of the stored layers."""
@@ -139,7 +139,7 @@ def judge_fit(
     fit.misfits += _token_misfits(samples, draft, fit.unchecked)
     if (mask := draft.mask_token_id) is None:
         fit.unchecked.append("mask token: the draft names none")
-    elif cause := _mask_fault(samples, draft, mask, fit.unchecked, reporter):
+    elif cause := _mask_problem(samples, draft, mask, fit.unchecked, reporter):
         fit.misfits.append(
             f"The mask token {mask} {cause}. Set mask_token_id to a row of the embedding that no "
             "text uses, such as a reserved token."
@@ -285,7 +285,7 @@ def _token_misfits(samples: Samples, draft: Draft, unchecked: list[str]) -> Iter
             )
 
 
-def _mask_fault(
+def _mask_problem(
     samples: Samples, draft: Draft, mask: int, unchecked: list[str], reporter: Reporter
 ) -> str | None:
     target, tokenizer = samples.manifest.target, samples.manifest.tokenizer
@@ -302,11 +302,10 @@ def _mask_fault(
     if roles := [role for role, has_role in (("pad", is_pad), ("EOS", is_eos)) if has_role]:
         return f"is the {' and '.join(roles)} token{harm}"
     for number in range(len(samples)):
-        if number in samples.avoided:
+        if number in samples.skipped:
             continue
-        if len(places := np.flatnonzero(samples.column(number, "input_ids") == mask)):
-            return (
-                f"occurs in the data, first in {samples.label(number)} at token {places[0]}{harm}"
-            )
+        if len(found := np.flatnonzero(samples.column(number, "input_ids") == mask)):
+            sample = samples.reader.label(number)
+            return f"occurs in the data, first in {sample} at token {found[0]}{harm}"
         reporter.progress("mask token", number + 1, len(samples), "samples")
     return None

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from speccache.checks.head_arrays import Array, HeadArrays, log_softmax
 from speccache.checks.samples import Rows
+from speccache.reading.head_arrays import Array, HeadArrays, log_softmax
 
 #: The largest relative error of one rounding.
 ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}

@@ -9,14 +9,23 @@ from functools import partial
 
 import xxhash
 
-from speccache.checks.agreement import require_agreement
 from speccache.checks.result import Validation
 from speccache.checks.shard import ShardChecker
 from speccache.errors import DamagedFileError, Problem, StorageError
 from speccache.format import paths
-from speccache.format.documents import HeadDocument, Manifest, Plan, ShardEntry, Totals
+from speccache.format.documents import (
+    AnyDocument,
+    HeadDocument,
+    Manifest,
+    Merge,
+    Plan,
+    ShardEntry,
+    Totals,
+    unseal,
+)
 from speccache.format.hashing import Digest
 from speccache.reading import folder
+from speccache.reading.attachments import parse_config, unpack_tokenizer
 from speccache.reading.description import ShardDescription, read_description, read_record
 from speccache.reading.index import Index, index_rows
 from speccache.reading.shard import open_shard
@@ -68,8 +77,8 @@ class IntegrityCheck:
     def _check_by_manifest(self, manifest: Manifest) -> None:
         store, result = self._store, self._result
         result.digest = manifest.digest
-        required = [paths.INDEX, paths.REJECTS] + [paths.WEIGHTS] * (manifest.head is not None)
-        for path in required:
+        weights = [paths.WEIGHTS] if manifest.head else []
+        for path in [paths.INDEX, paths.REJECTS, *weights]:
             with self._noting(path):
                 folder.listed_entry(manifest, path)
         for entry in manifest.files:
@@ -86,13 +95,7 @@ class IntegrityCheck:
             partial(self._check_listed_shard, checker, index, number, entry, first)
             for (number, entry), first in zip(enumerate(manifest.shards), firsts, strict=False)
         ]
-        derived = _Derived(manifest)
-        for description in self._run_all(tasks, [shard.bytes for shard in manifest.shards]):
-            derived.add(description)
-        result.problems += derived.mismatches()
-        if not result.problems:
-            with self._noting(paths.MANIFEST):
-                require_agreement(store, manifest, derived.numbers)
+        self._check_totals(manifest, self._run_all(tasks, [s.bytes for s in manifest.shards]))
 
         listed = manifest.sizes()
         present = (
@@ -102,6 +105,41 @@ class IntegrityCheck:
         )
         if strays := [path for path in present if path not in listed]:
             result.warnings.append(f"Not part of the cache, and not read: {name_some(strays)}.")
+
+    def _check_totals(
+        self, manifest: Manifest, descriptions: Iterable[ShardDescription | None]
+    ) -> None:
+        """Check what the manifest derives from the shards, unless one of them is unreadable."""
+        digest, rejects, problems = (
+            Digest(manifest.fields),
+            xxhash.xxh3_128(),
+            self._result.problems,
+        )
+        totals, numbers = dict.fromkeys(Totals.model_fields, 0), []
+        for description in filter(None, descriptions):
+            numbers.append(description.header.number)
+            for record in description.records:
+                digest.add(record.hash)
+                totals["samples"] += 1
+                totals["tokens"] += record.length
+                totals["supervised_tokens"] += record.supervised
+            totals["rejected"] += len(description.rejects)
+            rejects.update(description.reject_lines)
+        if len(numbers) < len(manifest.shards):
+            return
+        if digest.hexdigest() != manifest.digest:
+            problems.append(
+                Problem(paths.MANIFEST, "its digest is not that of its fields and samples")
+            )
+        if totals != manifest.totals.model_dump():
+            problems.append(
+                Problem(paths.MANIFEST, f"its totals are not those of the shards, {totals}")
+            )
+        if (entry := manifest.file(paths.REJECTS)) and entry.checksum != rejects.hexdigest():
+            problems.append(Problem(paths.REJECTS, "does not list the shards' rejects"))
+        if not problems:
+            with self._noting(paths.MANIFEST):
+                _require_agreement(self._store, manifest, numbers)
 
     def _check_by_plan(self) -> None:
         store, plan = self._store, None
@@ -194,39 +232,51 @@ class IntegrityCheck:
                 yield description
 
 
-class _Derived:
-    """What the manifest should say, by the shards' descriptions."""
+def _require_agreement(store: Store, manifest: Manifest, numbers: list[int]) -> None:
+    """Check the files from which `repair` rebuilds a lost manifest against the manifest.
 
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._digest = Digest(manifest.fields)
-        self._rejects = xxhash.xxh3_128()
-        self._totals = dict.fromkeys(Totals.model_fields, 0)
-        self._whole = True
-        #: Each shard's number in its plan, by its header.
-        self.numbers: list[int] = []
+    `numbers` are the shards' numbers by their headers. The first mismatch raises DamagedFileError.
+    """
 
-    def add(self, description: ShardDescription | None) -> None:
-        if description is None:
-            self._whole = False
-            return
-        self.numbers.append(description.header.number)
-        for record in description.records:
-            self._digest.add(record.hash)
-            self._totals["samples"] += 1
-            self._totals["tokens"] += record.length
-            self._totals["supervised_tokens"] += record.supervised
-        self._totals["rejected"] += len(description.rejects)
-        self._rejects.update(description.reject_lines)
+    def read(path: str, kind: type[AnyDocument]) -> AnyDocument:
+        return unseal(folder.read_listed(store, manifest, path), kind, path)
 
-    def mismatches(self) -> Iterator[Problem]:
-        manifest = self._manifest
-        if not self._whole:
-            return
-        if self._digest.hexdigest() != manifest.digest:
-            yield Problem(paths.MANIFEST, "its digest is not that of its fields and samples")
-        if self._totals != manifest.totals.model_dump():
-            yield Problem(paths.MANIFEST, f"its totals are not those of the shards, {self._totals}")
-        rejects = manifest.file(paths.REJECTS)
-        if rejects and rejects.checksum != self._rejects.hexdigest():
-            yield Problem(paths.REJECTS, "does not list the shards' rejects")
+    def require(agrees: bool, path: str) -> None:
+        if not agrees:
+            raise DamagedFileError(path, "does not agree with the manifest")
+
+    ids = tuple(plan.id for plan in manifest.plans)
+    if is_merged := len(ids) > 1:
+        require(read(paths.MERGE, Merge).plans == ids, paths.MERGE)
+    plans = []
+    for summary in manifest.plans:
+        path = paths.merged_plan(summary.id) if is_merged else paths.PLAN
+        plans.append(plan := read(path, Plan))
+        require(
+            (plan.id, plan.identity, plan.has_head)
+            == (summary.id, summary.identity, manifest.head is not None)
+            and (plan.fields, plan.target, plan.tokenizer)
+            == (manifest.fields, manifest.target, manifest.tokenizer),
+            path,
+        )
+    planned = [(plan.id, plan.codec) for plan in plans for _ in plan.shards]
+    inputs = sum(shard.samples + shard.rejects for plan in plans for shard in plan.shards)
+    if (
+        [(shard.plan, shard.codec) for shard in manifest.shards] != planned
+        or any(shard.path != paths.shard(number) for number, shard in enumerate(manifest.shards))
+        or manifest.totals.samples + manifest.totals.rejected != inputs
+    ):
+        raise DamagedFileError(paths.MANIFEST, "does not list the shards and inputs of its plans")
+    planned_numbers = (number for plan in plans for number in range(len(plan.shards)))
+    for shard, number, expected in zip(manifest.shards, numbers, planned_numbers, strict=True):
+        if number != expected:
+            raise DamagedFileError(shard.path, "has another number than its position in the plan")
+
+    if manifest.head is not None:
+        listed = HeadDocument(
+            head=manifest.head, weights=folder.listed_entry(manifest, paths.WEIGHTS)
+        )
+        require(read(paths.HEAD, HeadDocument) == listed, paths.HEAD)
+    for path, parse in ((paths.CONFIG, parse_config), (paths.TOKENIZER, unpack_tokenizer)):
+        if manifest.file(path):
+            parse(folder.read_listed(store, manifest, path))

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.checks.head_arrays import log_softmax
 from speccache.checks.samples import Samples
 from speccache.reading.cache import Cache
+from speccache.reading.head_arrays import log_softmax
 
 _ROWS_AT_ONCE = 128
 _GOLDEN_RATIO = (1 + 5**0.5) / 2

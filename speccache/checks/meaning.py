@@ -17,10 +17,10 @@ from speccache.checks.gaps import (
     row_errors,
     shift_cause,
 )
-from speccache.checks.head_arrays import Array, HeadArrays
-from speccache.checks.next_token import Scores, judge_prediction
+from speccache.checks.next_token import Scores, check_prediction
 from speccache.checks.samples import Rows, Samples, spread
 from speccache.format.fields import TOPK_FIELDS
+from speccache.reading.head_arrays import Array, HeadArrays
 from speccache.reporting import name_some
 
 _SAMPLES, _ROWS = 32, 64
@@ -37,35 +37,35 @@ _MAX_GAP = 0.05
 _UNLISTED = -1e4
 
 
-def judge_meaning(samples: Samples) -> Findings:
+def check_meaning(samples: Samples) -> Findings:
     findings = Findings(samples)
     target = samples.manifest.target
     if (width := target.hidden_size if target else samples.width) and width < _MIN_WIDTH:
-        findings.unjudged("meaning", f"no language model is only {width} wide")
+        findings.inconclusive("meaning", f"no language model is only {width} wide")
         return findings
     if not samples.spread(1):
         return findings
-    _judge_supervision(findings)
+    _check_supervision(findings)
     has_topk = "topk_ids" in samples.columns
     with samples.head(verified=True) as head:
         if head is None or not samples.has_final_state:
             lacks = "head" if head is None else "final state"
-            findings.unjudged("final state", f"the cache has no {lacks}")
+            findings.inconclusive("final state", f"the cache has no {lacks}")
             head = None
         if head is None and not has_topk:
             return findings
         excerpts = read_excerpts(samples, _SAMPLES, _ROWS, FINAL_STATES * bool(head) + TOPK_FIELDS)
         if head is not None:
-            _judge_norm(findings, head, excerpts)
+            _check_norm(findings, head, excerpts)
             runs = [_state_scores(head, excerpt) for excerpt in excerpts]
-            judge_prediction(findings, "the final state", runs, head.tied)
+            check_prediction(findings, "the final state", runs, head.tied)
         if has_topk:
-            causes = {e.number: _topk_faults(samples, e.rows) for e in excerpts}
+            causes = {e.number: _topk_problems(samples, e.rows) for e in excerpts}
             findings.by_sample("top-k sums and places", causes, f"{len(causes)} samples")
             runs = [_topk_scores(excerpt) for excerpt in excerpts]
-            judge_prediction(findings, "top-k", runs, head is None or head.tied)
+            check_prediction(findings, "top-k", runs, head is None or head.tied)
         if has_topk and head is not None:
-            _judge_agreement(findings, head, excerpts)
+            _check_agreement(findings, head, excerpts)
     return findings
 
 
@@ -91,7 +91,7 @@ def final_states(head: HeadArrays, rows: Rows) -> Array:
     return head.normalize(rows["last_hidden_prenorm"])
 
 
-def _judge_supervision(findings: Findings) -> None:
+def _check_supervision(findings: Findings) -> None:
     samples, check = findings.samples, "supervised tokens"
     empty = np.flatnonzero(samples.supervised == 0).tolist()
     if len(empty) == len(samples):
@@ -102,18 +102,18 @@ def _judge_supervision(findings: Findings) -> None:
         findings.warnings.append(f"These samples have no supervised token: {name_some(empty)}.")
 
 
-def _judge_norm(findings: Findings, head: HeadArrays, excerpts: Sequence[Excerpt]) -> None:
+def _check_norm(findings: Findings, head: HeadArrays, excerpts: Sequence[Excerpt]) -> None:
     check = "side of the final norm"
     if head.info.norm is None:
-        findings.unjudged(check, "the cache has no norm")
+        findings.inconclusive(check, "the cache has no norm")
         return
     samples = findings.samples
     noise = 2 * max(map(samples.codec_error, FINAL_STATES)) + 4 * ROUNDOFF[samples.dtype]
-    causes = {excerpt.number: _norm_faults(head, excerpt.rows, noise) for excerpt in excerpts}
+    causes = {excerpt.number: _norm_problems(head, excerpt.rows, noise) for excerpt in excerpts}
     findings.by_sample(check, causes, f"{len(causes)} samples")
 
 
-def _norm_faults(head: HeadArrays, rows: Rows, noise: float) -> list[str]:
+def _norm_problems(head: HeadArrays, rows: Rows, noise: float) -> list[str]:
     last, prenorm = map(rows.get, FINAL_STATES)
     if last is not None and _share_normed(head, last, _SCALE_TOLERANCE + noise) < 0.5:
         return [
@@ -160,7 +160,7 @@ def _topk_scores(excerpt: Excerpt) -> Scores:
     return Scores(excerpt.number, tokens, scores)
 
 
-def _topk_faults(samples: Samples, rows: Rows) -> list[str]:
+def _topk_problems(samples: Samples, rows: Rows) -> list[str]:
     attributes, logprobs = samples.topk_attributes, rows["topk_logprobs"]
     stored = np.isfinite(logprobs[:, 0])
     sums = np.exp(logprobs[stored].clip(max=1)).sum(-1)
@@ -177,7 +177,7 @@ def _topk_faults(samples: Samples, rows: Rows) -> list[str]:
     return causes
 
 
-def _judge_agreement(findings: Findings, head: HeadArrays, excerpts: Sequence[Excerpt]) -> None:
+def _check_agreement(findings: Findings, head: HeadArrays, excerpts: Sequence[Excerpt]) -> None:
     samples, check = findings.samples, "top-k against the final state"
     chosen = []
     for excerpt in excerpts:
@@ -186,7 +186,7 @@ def _judge_agreement(findings: Findings, head: HeadArrays, excerpts: Sequence[Ex
     pairs = list(zip(excerpts, chosen, strict=True))
     states = np.concatenate([final_states(head, e.rows)[rows] for e, rows in pairs])
     if not len(states):
-        findings.unjudged(check, "no top-k row is stored")
+        findings.inconclusive(check, "no top-k row is stored")
         return
     truth = Distributions.of(head, states, samples.vocabulary, samples.dtype)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from speccache.checks.findings import Findings
 from speccache.checks.gaps import shift_cause
-from speccache.checks.head_arrays import Array
+from speccache.reading.head_arrays import Array
 from speccache.reporting import name_some
 
 #: How many tokens ahead of its own a row may turn out to predict.
@@ -64,7 +64,7 @@ class Lift:
         return self.value >= max(least, chance)
 
 
-def judge_prediction(findings: Findings, what: str, runs: Sequence[Scores], echoes: bool) -> None:
+def check_prediction(findings: Findings, what: str, runs: Sequence[Scores], echoes: bool) -> None:
     """`echoes` says that the head may be the embedding. Untrained, it then gives back its input."""
     check = f"next token from {what}"
     lifts = {offset: Lift.of(runs, offset) for offset in _OFFSETS}
@@ -74,7 +74,7 @@ def judge_prediction(findings: Findings, what: str, runs: Sequence[Scores], echo
         findings.passed(check, f"lift {following.value:.2f} in {following.trials:,} trials")
         _note_odd_samples(findings, what, runs)
     elif not top.above(_CLEAR_LIFT) or top.value - following.value < _LEAD:
-        findings.unjudged(
+        findings.inconclusive(
             check,
             "no token nearby stands out: too few rows, an untrained target, or rows of other "
             "text. --teacher can tell",
@@ -87,7 +87,7 @@ def judge_prediction(findings: Findings, what: str, runs: Sequence[Scores], echo
             f"(lift {top.value:.2f}, against {following.value:.2f} for the next token)",
         )
     else:
-        findings.unjudged(
+        findings.inconclusive(
             check,
             "rows give back their own token: an untrained target whose head is its embedding, or "
             "a shift by one. --teacher can tell",
@@ -104,7 +104,8 @@ def _note_odd_samples(findings: Findings, what: str, runs: Sequence[Scores]) -> 
     ]
     if odd:
         findings.suspects += odd
+        names = name_some(map(findings.samples.reader.label, odd))
         findings.warnings.append(
-            f"In {name_some(map(findings.samples.label, odd))}, {what} hardly predicts the next "
-            "token, as it does elsewhere. --teacher tells whether the rows are another sample's."
+            f"In {names}, {what} hardly predicts the next token, as it does elsewhere. --teacher "
+            "tells whether the rows are another sample's."
         )

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from speccache.checks.head_arrays import Array, HeadArrays
-from speccache.errors import Problem, UsageError
+from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
-from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS, Codec
 from speccache.format.fields import Layer, columns_of
 from speccache.format.values import to_float32
 from speccache.reading.cache import Cache
-from speccache.reading.folder import reading
+from speccache.reading.head_arrays import Array, HeadArrays
 from speccache.reading.identity import joint_identity
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output
@@ -44,7 +42,7 @@ class Samples:
         self.lengths, self.supervised = reader.lengths(), reader.supervised_counts()
         self.columns = columns_of(reader.fields)
         #: Samples that are known to be damaged, which the checks skip.
-        self.avoided: Collection[int] = ()
+        self.skipped: Collection[int] = ()
         #: The columns of hidden states.
         self.states = [name for name, column in self.columns.items() if column.hidden]
         self._outputs = {
@@ -75,17 +73,16 @@ class Samples:
         if self.manifest.head is None:
             yield None
         elif isinstance(cache := self.reader, Cache):
-            with (
-                reading(cache.store, paths.WEIGHTS),
-                cache.open_weights(verify=not verified) as file,
-            ):
-                yield HeadArrays.from_file(self.manifest, file)
+            with cache.open_weights(verify=not verified) as arrays:
+                yield HeadArrays(self.manifest.head, arrays)
         else:
             yield self._foreign_head
 
     @cached_property
     def _foreign_head(self) -> HeadArrays:
-        return HeadArrays.from_head(self.reader.read_head())
+        from speccache.reading.head import to_arrays
+
+        return to_arrays(self.reader.read_head())
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -145,23 +142,11 @@ class Samples:
         return {name: error + earlier for name, error in errors.items()}
 
     def spread(self, most: int) -> list[int]:
-        sound = np.delete(np.arange(len(self)), list(self.avoided))
+        sound = np.delete(np.arange(len(self)), list(self.skipped))
         return [int(sound[place]) for place in spread(len(sound), most)]
 
     def column(self, number: int, name: str) -> Array:
         return self.read(number, [name])[name]
-
-    def label(self, number: int) -> str:
-        return f"sample {number} ({self.reader.sample_id(number)!r})"
-
-    def problem(self, cause: str, number: int) -> Problem:
-        return Problem(
-            self.reader.shard_of(number),
-            cause,
-            number,
-            self.reader.sample_id(number),
-            in_values=True,
-        )
 
 
 def open_samples(

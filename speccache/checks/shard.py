@@ -28,30 +28,26 @@ class ShardChecker:
         self._vocab_size = document.target.vocab_size if document.target else None
 
     def check(
-        self, file: File, description: ShardDescription, first: int | None
+        self, shard: File, description: ShardDescription, first: int | None
     ) -> Iterator[Problem]:
         """Check all but the tail. `first` is the number of the shard's first sample."""
-        with file.on_disk() as local:
-            yield from self._check(local, description, first)
-
-    def _check(
-        self, file: LocalFile, description: ShardDescription, first: int | None
-    ) -> Iterator[Problem]:
-        header, records = description.header, description.records
-        intact = True
-        if any(record.codec != header.codec.name for record in records):
-            intact = False
-            yield Problem(file.name, "a sample's record names another codec than its header")
-        for position, record in enumerate(records):
-            for problem in self.check_sample(
-                file, record, None if first is None else first + position
-            ):
-                intact = intact and problem.in_values
-                yield problem
-        if framing_checksum(file, records, header.body_bytes) != header.framing_checksum:
-            yield Problem(file.name, "the Arrow framing between the samples fails its checksum")
-        elif intact and not self._arrow_agrees(file, description):
-            yield Problem(file.name, "its Arrow record batches are not what its description says")
+        with shard.on_disk() as file:
+            header, records = description.header, description.records
+            intact = True
+            if any(record.codec != header.codec.name for record in records):
+                intact = False
+                yield Problem(file.name, "a sample's record names another codec than its header")
+            for position, record in enumerate(records):
+                number = None if first is None else first + position
+                for problem in self.check_sample(file, record, number):
+                    intact = intact and problem.in_values
+                    yield problem
+            if framing_checksum(file, records, header.body_bytes) != header.framing_checksum:
+                yield Problem(file.name, "the Arrow framing between the samples fails its checksum")
+            elif intact and not self._arrow_agrees(file, description):
+                yield Problem(
+                    file.name, "its Arrow record batches are not what its description says"
+                )
 
     def check_sample(
         self, file: File, record: SampleRecord, number: int | None

@@ -9,7 +9,6 @@ import numpy as np
 import pydantic
 
 from speccache.checks.gaps import Distributions
-from speccache.checks.head_arrays import Array, log_softmax
 from speccache.checks.meaning import FINAL_STATES, final_states, read_excerpts
 from speccache.checks.sample_text import SpanDecoder
 from speccache.checks.samples import TOKEN_FIELDS, Samples, spread
@@ -19,6 +18,7 @@ from speccache.format.description import Reject
 from speccache.format.fields import TOPK_FIELDS
 from speccache.reading import folder
 from speccache.reading.cache import Cache
+from speccache.reading.head_arrays import Array, log_softmax
 
 _SAMPLES, _ROWS, _HEAD_ROWS = 32, 64, 12
 _SHOWN_SAMPLES, _SHOWN_TOKENS = 8, 32_768
@@ -31,7 +31,7 @@ _MAX_LINE_BYTES = 1 << 16
 
 def survey(samples: Samples, first: Sequence[int] = ()) -> dict[str, Any]:
     """`first` are samples to show before those spread over the cache."""
-    samples.avoided = set(np.flatnonzero(samples.lengths == 0).tolist())
+    samples.skipped = set(np.flatnonzero(samples.lengths == 0).tolist())
     any_sample = bool(samples.spread(1))
     decoder = SpanDecoder(samples.reader.tokenizer_json())
     shown = dict.fromkeys([*first, *samples.spread(_SHOWN_SAMPLES)])

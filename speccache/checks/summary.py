@@ -43,10 +43,7 @@ def describe_manifest(store: Store, manifest: Manifest) -> dict[str, Any]:
     shard_bytes = sum(shard.bytes for shard in manifest.shards)
     weights = manifest.file(paths.WEIGHTS)
     return {
-        "path": store.name,
-        "complete": True,
-        "digest": manifest.digest,
-        **manifest.totals.model_dump(),
+        **_describe_complete(store.name, manifest),
         "bytes": sum(manifest.sizes().values()) + store.size(paths.MANIFEST),
         "shard_bytes": shard_bytes,
         "head_bytes": weights.bytes if weights else 0,
@@ -55,6 +52,15 @@ def describe_manifest(store: Store, manifest: Manifest) -> dict[str, Any]:
         "codecs": sorted({str(shard.codec) for shard in manifest.shards}),
         "lossy_codecs": manifest.lossy_codecs(),
         "row_errors": {name: e.model_dump() for name, e in manifest.row_errors().items()},
+    }
+
+
+def _describe_complete(name: str, manifest: Manifest) -> dict[str, Any]:
+    return {
+        "path": name,
+        "complete": True,
+        "digest": manifest.digest,
+        **manifest.totals.model_dump(),
         **describe_contents(manifest),
         "head": manifest.head and manifest.head.model_dump(mode="json"),
         "identity": joint_identity(manifest),
@@ -115,25 +121,19 @@ def _describe_foreign(
     from speccache.foreign.reader import ForeignReader
 
     reader = ForeignReader(path, declared, reporter)
-    manifest, cache = reader.manifest, reader.cache
+    cache = reader.cache
     shards = {cache.file_of(index) for index in range(len(reader))}
     return {
-        "path": reader.name,
+        **_describe_complete(reader.name, reader.manifest),
         "format": reader.format,
-        "complete": True,
+        "format_version": None,
         "digest": None,
-        **manifest.totals.model_dump(),
         "bytes": sum(reader.sizes.values()),
         "shard_bytes": sum(reader.sizes.get(name, 0) for name in shards),
         "head_bytes": 0,
         "shards": len(shards),
         "missing_files": reader.missing_files(),
         "codecs": [],
-        **describe_contents(manifest),
-        "format_version": None,
-        "head": manifest.head and manifest.head.model_dump(mode="json"),
-        "identity": manifest.plans[0].identity,
-        "origin": dict(cache.origin),
         "warnings": reader.warnings(),
         "problems": [str(problem) for problem in cache.omissions],
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from pydantic import JsonValue
 
-from speccache.converting.selection import Selection
+from speccache.converting.conversion import Conversion
 from speccache.errors import DamagedCacheError, Problem
 from speccache.foreign.reader import ForeignReader
 from speccache.format import paths
@@ -23,21 +23,21 @@ UNREADABLE = "the source cannot be read"
 
 
 class SelectedPrompts(PromptSource):
-    def __init__(self, selection: Selection, max_reject_rate: float, reporter: Reporter) -> None:
-        self._selection = selection
+    def __init__(self, job: Conversion, max_reject_rate: float) -> None:
+        self._job = job
         self._rate = max_reject_rate
-        self._identity = selection.identify(reporter)
+        self._identity = job.identify()
         self._unsupervised = 0
-        self.tokenizer = selection.dataset.manifest.tokenizer
+        self.tokenizer = job.dataset.manifest.tokenizer
 
     def identify(self, pinned: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
         return {CONVERTED: self._identity}
 
     def tokenizer_json(self) -> str | None:
-        return self._selection.dataset.tokenizer_json
+        return self._job.dataset.tokenizer_json
 
     def read(self, reporter: Reporter) -> Iterator[Prompt | Reject]:
-        dataset, samples = self._selection.dataset, self._selection.samples
+        dataset, samples = self._job.dataset, self._job.samples
         tokens, target = dataset.select(()), dataset.manifest.target
         limit = RejectLimit(self._rate, "samples")
         self._unsupervised = 0
@@ -54,33 +54,24 @@ class SelectedPrompts(PromptSource):
             if damage is None:
                 limit.accept()
                 self._unsupervised += not mask.any()
-                yield Prompt(
-                    name, ids, mask, source=source, attributes=attributes | {NUMBER: number}
-                )
+                attributes = attributes | {NUMBER: number}
             else:
                 limit.reject(Reject(id=name, reason=UNREADABLE, detail=damage))
-                # Rejected in its turn, so that one limit holds for damage found now and later.
-                yield Prompt(
-                    name,
-                    np.zeros(1, np.int64),
-                    np.zeros(1, bool),
-                    source=source,
-                    attributes={DAMAGE: damage},
-                )
+                # The Writer rejects it later, so that one limit covers damage found now and then.
+                ids, mask, attributes = np.zeros(1, np.int64), np.zeros(1, bool), {DAMAGE: damage}
+            yield Prompt(name, ids, mask, source=source, attributes=attributes)
             reporter.progress("read tokens", done, len(samples), "samples")
         if limit.exceeded:
             raise too_damaged(limit)
-        if self._selection.is_whole:
+        if self._job.is_whole:
             yield from self._earlier_rejects()
 
     def report(self) -> SourceReport:
-        count = self._unsupervised
-        return SourceReport(
-            warnings=(f"{count:,} samples have no supervised token.",) * bool(count)
-        )
+        warning = f"{self._unsupervised:,} samples have no supervised token."
+        return SourceReport(warnings=(warning,) if self._unsupervised else ())
 
     def _earlier_rejects(self) -> Iterator[Reject]:
-        reader = self._selection.reader
+        reader = self._job.reader
         if isinstance(reader, ForeignReader):
             yield from map(_as_reject, reader.cache.omissions)
         elif isinstance(reader, Cache):

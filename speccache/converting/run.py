@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from speccache.converting.conversion import Conversion, choose_dataset, choose_samples
 from speccache.converting.export import ExportOptions
-from speccache.converting.selection import Selection, choose_dataset, choose_samples
 from speccache.converting.to_foreign import convert_to_foreign
 from speccache.converting.to_ours import convert_to_ours
 from speccache.converting.with_model import with_model
@@ -67,34 +67,21 @@ def convert(
             )
     encoding = Codec.parse(codec or "raw")
     destination = os.fspath(destination)
-    require_apart(open_store(source).address, open_store(destination).address)
+    address, store = open_store(source).address, open_store(destination)
+    require_apart(address, store.address)
 
     with explaining_lack_of_memory(os.fspath(source)):
         reader = _open(source, said, listener)
         chosen = choose_samples(samples, len(reader))
         served = reader if model is None else with_model(reader, os.fspath(model), listener)
-        selection = Selection(reader, choose_dataset(served, fields, layers), chosen)
+        dataset = choose_dataset(served, fields, layers)
+        stored = {field.name for field in reader.fields}
+        names = [name for name in dataset.fields if name in stored or fields is not None]
+        job = Conversion(reader, dataset, chosen, names, destination, store, listener, dry_run)
         if format is None:
-            report = convert_to_ours(
-                selection,
-                destination,
-                listener,
-                stored_only=fields is None,
-                max_reject_rate=said.max_reject_rate,
-                dry_run=dry_run,
-                codec=encoding,
-                shard_tokens=shard_tokens,
-            )
+            report = convert_to_ours(job, encoding, shard_tokens, said.max_reject_rate)
         else:
-            report = convert_to_foreign(
-                selection,
-                destination,
-                format,
-                options,
-                listener,
-                stored_only=fields is None,
-                dry_run=dry_run,
-            )
+            report = convert_to_foreign(job, format, options)
     return report | {
         "path": destination,
         "from": reader.format,

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from speccache.converting.conversion import Conversion, lossy_codecs
 from speccache.converting.export import Export, ExportOptions, ExportSource, Part
 from speccache.converting.prompts import cause_of
-from speccache.converting.selection import Selection, lossy_codecs
-from speccache.converting.source_times import forget_times, note_times, require_same_times
 from speccache.errors import (
     DamagedCacheError,
     IdentityError,
@@ -25,8 +24,8 @@ from speccache.format import paths
 from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
 from speccache.reading.folder import OURS
-from speccache.reporting import Reporter, format_bytes, name_some
-from speccache.storage import Store, open_store
+from speccache.reporting import format_bytes, name_some
+from speccache.storage import Store
 from speccache.writing.preflight import HARMLESS
 from speccache.writing.ranks import Rank
 
@@ -37,26 +36,19 @@ _LEAVE_OUT = (
 
 
 def convert_to_foreign(
-    selection: Selection,
-    destination: str,
-    format: ForeignFormat[Export],
-    options: ExportOptions,
-    reporter: Reporter,
-    *,
-    stored_only: bool,
-    dry_run: bool,
+    job: Conversion, format: ForeignFormat[Export], options: ExportOptions
 ) -> dict[str, Any]:
     if Rank.find().world_size > 1:
         raise UsageError(f"--to {format.name} runs in one process. Launch it without torchrun.")
-    store = open_store(destination)
-    export = _make_export(selection, format, options)
+    store, reporter = job.store, job.reporter
+    export = _make_export(job, format, options)
     source = export.source
-    record = _make_record(selection, export, reporter)
+    record = _make_record(job, export)
     earlier = _find_earlier(store, record)
-    require_same_times(selection.reader, store)
+    job.require_same_times()
     for note in export.notes:
         reporter.note(note)
-    for warning in [*_losses(selection, export, stored_only), *export.warnings]:
+    for warning in [*_losses(job, export), *export.warnings]:
         reporter.warn(warning)
     missing = [part for part in export.parts() if not store.exists(part.path)]
     size, left = export.planned_bytes(), sum(part.tokens for part in missing)
@@ -72,7 +64,7 @@ def convert_to_foreign(
         "supervised_tokens": export.supervised_tokens,
         "rejected": 0,
     }
-    if dry_run:
+    if job.dry_run:
         return report | {"bytes": size, "complete": not missing}
 
     done = total - left
@@ -85,24 +77,21 @@ def convert_to_foreign(
     source.on_read = count
     try:
         with explaining_stops(f"The conversion into {store.name}"):
-            _write(store, missing, selection, record, earlier)
+            _write(job, missing, record, earlier)
     except DamagedCacheError as error:
         raise DamagedCacheError(f"{cause_of(error).rstrip('.')}. {_LEAVE_OUT}") from None
     return report | {"bytes": sum(store.size(p.path) for p in export.parts()), "complete": True}
 
 
 def _write(
-    store: Store,
-    parts: list[Part],
-    selection: Selection,
-    record: ExportRecord,
-    earlier: ExportRecord | None,
+    job: Conversion, parts: list[Part], record: ExportRecord, earlier: ExportRecord | None
 ) -> None:
+    store = job.store
     if earlier is None and not store.publish(RECORD, record.model_dump_json().encode()):
         _find_earlier(store, record)
     store.remove_abandoned()
     if parts:
-        note_times(selection.reader, store)
+        job.save_times()
     for part in parts:
         with store.stage(part.path) as staged:
             part.write(staged.stream)
@@ -111,12 +100,10 @@ def _write(
         finished = record.model_copy(update={"complete": True})
         store.overwrite(RECORD, finished.model_dump_json().encode())
     store.remove(paths.STAGING, paths.STAGED_NAME)
-    forget_times(store)
+    job.remove_times()
 
 
-def _make_export(
-    selection: Selection, format: ForeignFormat[Export], options: ExportOptions
-) -> Export:
+def _make_export(job: Conversion, format: ForeignFormat[Export], options: ExportOptions) -> Export:
     if format.export is None:
         names = [name for name, other in installed_formats().items() if other.export]
         raise UsageError(
@@ -126,18 +113,18 @@ def _make_export(
     for name, value in dataclasses.asdict(options).items():
         if value is not None and name not in ("pad_id", *format.export.options):
             raise UsageError(f"--{name.replace('_', '-')} has no effect with --to {format.name}.")
-    source = ExportSource(format.name, selection.dataset, selection.samples, options)
+    source = ExportSource(format.name, job.dataset, job.samples, options)
     if len(lost := np.flatnonzero(source.lengths == 0)):
-        numbers = name_some(selection.samples[lost].tolist())
+        numbers = name_some(job.samples[lost].tolist())
         raise DamagedCacheError(f"These samples cannot be read: {numbers}. {_LEAVE_OUT}")
     return format.export(source)
 
 
-def _make_record(selection: Selection, export: Export, reporter: Reporter) -> ExportRecord:
+def _make_record(job: Conversion, export: Export) -> ExportRecord:
     source = export.source
     identity = {
         "to": source.to,
-        "source": selection.identify(reporter),
+        "source": job.identify(),
         "weights": source.identity.get("weights"),
         **{name: field_meaning(source.field(name)) for name in source.dataset.fields},
         **dataclasses.asdict(source.options),
@@ -182,14 +169,9 @@ def _require_room(store: Store, size: int, largest_file: int) -> None:
         raise PreflightError(refusal)
 
 
-def _losses(selection: Selection, export: Export, stored_only: bool) -> Iterator[str]:
+def _losses(job: Conversion, export: Export) -> Iterator[str]:
     source = export.source
-    stored = {field.name for field in selection.reader.fields}
-    lost = [
-        name
-        for name in selection.dataset.fields
-        if name not in source.dataset.fields and (name in stored or not stored_only)
-    ]
+    lost = [name for name in job.fields if name not in source.dataset.fields]
     held = {
         "loss_mask": ("loss_mask", bool((source.supervised_counts < source.lengths).any())),
         "ids": ("the samples' ids", source.ids != [str(n) for n in range(len(source))]),

@@ -1,12 +1,12 @@
 """Converting to our format, through the Writer that every capture uses."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from speccache.checks.summary import describe_manifest
+from speccache.converting.conversion import Conversion, lossy_codecs
 from speccache.converting.prompts import (
     DAMAGE,
     NUMBER,
@@ -15,16 +15,12 @@ from speccache.converting.prompts import (
     cause_of,
     too_damaged,
 )
-from speccache.converting.selection import Selection, lossy_codecs
-from speccache.converting.source_times import forget_times, note_times, require_same_times
 from speccache.dataset import Dataset
 from speccache.errors import DamagedCacheError, PreflightError
 from speccache.format import paths
 from speccache.format.codec import Codec
 from speccache.format.description import Reject
-from speccache.format.fields import Field
 from speccache.reporting import Reporter, format_bytes, using_terms
-from speccache.storage import open_store
 from speccache.writing.inheritance import CONVERTED_FROM, inherit_identity, inherit_origin
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Prompt
@@ -37,17 +33,11 @@ _SMALLER = "take fewer --samples, --layers or --fields, or a smaller --codec"
 
 
 def convert_to_ours(
-    selection: Selection,
-    destination: str,
-    reporter: Reporter,
-    *,
-    stored_only: bool,
-    max_reject_rate: float,
-    codec: Codec,
-    shard_tokens: int | None,
-    dry_run: bool,
+    job: Conversion, codec: Codec, shard_tokens: int | None, max_reject_rate: float
 ) -> dict[str, Any]:
-    dataset = _dataset_to_store(selection, stored_only)
+    reporter, layers = job.reporter, job.dataset.layers
+    names = [*job.fields, "last_hidden"] if "final" in layers else job.fields
+    dataset = job.dataset.select(names, layers or None)
     if codec.lossy and (earlier := lossy_codecs(dataset)):
         reporter.warn(
             f"The source is lossy already ({', '.join(earlier)}), and {codec} adds its own error "
@@ -55,49 +45,40 @@ def convert_to_ours(
             "cache exists, convert that."
         )
     writer = Writer(
-        destination,
-        SelectedPrompts(selection, max_reject_rate, reporter),
-        _recipe(selection, dataset),
+        job.destination,
+        SelectedPrompts(job, max_reject_rate),
+        _recipe(job, dataset),
         max_reject_rate=max_reject_rate,
         reporter=reporter,
         on_preflight=lambda preflight: _announce(preflight, reporter),
         codec=codec,
         shard_tokens=shard_tokens,
     )
-    store, leads = open_store(destination), Rank.find().leads
+    is_rank_zero = Rank.find().number == 0
     with using_terms("conversion", "DST", _SMALLER):
-        if dry_run:
+        if job.dry_run:
             preflight = writer.preview()
-            require_same_times(selection.reader, store)
+            job.require_same_times()
             _announce(preflight, reporter)
             if preflight.refusal:
                 raise PreflightError(preflight.refusal)
             totals = preflight.plan.totals.model_dump()
             return totals | {"bytes": preflight.plan.planned_bytes, "complete": preflight.complete}
         with writer:
-            require_same_times(selection.reader, store)
-            if leads and writer.job_has_work:
-                note_times(selection.reader, store)
+            job.require_same_times()
+            if is_rank_zero and writer.job_has_work:
+                job.save_times()
             if writer.needs_head:
                 writer.write_head(dataset._reader.read_head())
             _copy(dataset, writer, max_reject_rate)
-    if leads:
-        forget_times(store)
-    return describe_manifest(store, writer.manifest)
+    if is_rank_zero:
+        job.remove_times()
+    return describe_manifest(job.store, writer.manifest)
 
 
-def _dataset_to_store(selection: Selection, stored_only: bool) -> Dataset:
-    dataset = selection.dataset
-    stored = {field.name for field in selection.reader.fields}
-    names = [name for name in dataset.fields if name in stored or not stored_only]
-    if "final" in dataset.layers:
-        names.append("last_hidden")
-    return dataset.select(names, dataset.layers or None)
-
-
-def _recipe(selection: Selection, dataset: Dataset) -> Recipe:
+def _recipe(job: Conversion, dataset: Dataset) -> Recipe:
     manifest = dataset.manifest
-    fields: Sequence[Field] = [output.field for output in dataset._outputs.values()]
+    fields = [output.field for output in dataset._outputs.values()]
     head_bytes = 0
     if weights := manifest.file(paths.WEIGHTS):
         head_bytes = weights.bytes
@@ -106,7 +87,7 @@ def _recipe(selection: Selection, dataset: Dataset) -> Recipe:
     return Recipe(
         fields=[field for field in fields if field.name not in ("input_ids", "loss_mask")],
         identity=inherit_identity(manifest.plans, lossy_codecs(dataset)),
-        origin=inherit_origin(manifest.plans) | {CONVERTED_FROM: selection.reader.name},
+        origin=inherit_origin(manifest.plans) | {CONVERTED_FROM: job.reader.name},
         target=manifest.target,
         target_config=dataset._reader.target_config(),
         head_bytes=head_bytes,
@@ -152,12 +133,11 @@ def _announce(preflight: Preflight, reporter: Reporter) -> None:
     if preflight.complete:
         reporter.note("The cache is complete already: nothing to convert.")
         return
+    bound = "at most " if plan.bytes_are_upper_bound else ""
+    done = f", of which {preflight.shards_done:,} are written" if preflight.shards_done else ""
     reporter.note(
         f"To write: {plan.totals.samples:,} samples with {', '.join(f.name for f in plan.fields)}, "
-        f"{'at most ' * plan.bytes_are_upper_bound}{format_bytes(plan.planned_bytes)} in "
-        f"{len(plan.shards):,} shards"
-        + f", of which {preflight.shards_done:,} are written" * bool(preflight.shards_done)
-        + "."
+        f"{bound}{format_bytes(plan.planned_bytes)} in {len(plan.shards):,} shards{done}."
     )
     for warning in preflight.warnings:
         reporter.warn(warning)

@@ -24,13 +24,12 @@ from speccache.errors import (
 from speccache.foreign.counting import count_lengths
 from speccache.foreign.declared import Declared, spell_layers
 from speccache.foreign.finding import open_foreign
-from speccache.foreign.folder import ForeignFolder
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.documents import Manifest, PlanSummary, Totals
 from speccache.format.fields import Layer
 from speccache.format.hashing import canonical_json, checksum, field_meaning
 from speccache.reading.head import Head
-from speccache.reading.reader import Reader
+from speccache.reading.reader import Reader, reopen
 from speccache.reading.selection import Output, all_columns
 from speccache.reading.tensors import as_array, no_rows
 from speccache.reading.work_stealing import Share
@@ -228,13 +227,11 @@ class ForeignReader(Reader):
         with self.explaining(), explaining_lack_of_memory(f"the head in {self.name}"):
             return self.cache.read_head()
 
-    @contextlib.contextmanager
-    def explaining(self, sample: int | None = None) -> Iterator[None]:
-        try:
-            yield
-        except DamagedFileError as error:
-            place = "" if sample is None else f"sample {sample} ({self.cache.ids[sample]!r}): "
-            raise damage_error(self.folder, error.file, place + error.cause) from error
+    def damage_error(self, error: DamagedFileError) -> DamagedCacheError:
+        command = shlex.join(["speccache", "validate", self.name, *self.folder.declared.flags()])
+        return DamagedCacheError(
+            f"{self.name}/{error}. `{command}` lists all damage. {HOW_TO_REPAIR}"
+        )
 
     def _layers(self, name: str) -> tuple[Layer, ...]:
         return next(field.layers or () for field in self.fields if field.name == name)
@@ -250,7 +247,7 @@ class ForeignReader(Reader):
         if declared.local_cache:
             local_cache = str(Path(declared.local_cache).expanduser().absolute())
             declared = dataclasses.replace(declared, local_cache=local_cache)
-        return _reopen, (self.folder.path, declared, self.digest)
+        return reopen, (ForeignReader, self.digest, self.folder.path, declared)
 
 
 @contextlib.contextmanager
@@ -264,13 +261,6 @@ def explaining_lack_of_memory(what: str) -> Iterator[None]:
         ) from None
 
 
-def damage_error(folder: ForeignFolder, file: str, cause: str) -> DamagedCacheError:
-    command = shlex.join(["speccache", "validate", folder.name, *folder.declared.flags()])
-    return DamagedCacheError(
-        f"{folder.name}/{file}: {cause}. `{command}` lists all damage. {HOW_TO_REPAIR}"
-    )
-
-
 def require_declared_layers(reader: Reader, declared: Declared) -> None:
     held = next((field.layers for field in reader.fields if field.name == "aux_hidden"), None)
     if declared.source_layers not in (None, held):
@@ -279,13 +269,6 @@ def require_declared_layers(reader: Reader, declared: Declared) -> None:
             f"not {spell_layers(declared.source_layers or ())}. Leave out --source-layers; "
             "--layers selects."
         )
-
-
-def _reopen(path: Path, declared: Declared, digest: str) -> ForeignReader:
-    reader = ForeignReader(path, declared)
-    if reader.digest != digest:
-        raise DamagedCacheError(f"{path} holds another cache now. Open it as a new Dataset.")
-    return reader
 
 
 def _stored_names(outputs: Mapping[str, Output]) -> set[str]:

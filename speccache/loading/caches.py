@@ -14,6 +14,7 @@ from speccache.codecs.device import CodeRows
 from speccache.dataset import Dataset
 from speccache.errors import UsageError
 from speccache.format import paths
+from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reading.work_stealing import Share
@@ -133,6 +134,6 @@ def _teacher(dataset: Dataset) -> dict[str, Any]:
 def _keys(dataset: Dataset) -> dict[str, Any]:
     sample = dataset._empty_sample()
     return {"fields": sorted(sample)} | {
-        name: meaning | {"dtype": str(sample[name].dtype)}
-        for name, meaning in dataset._meanings().items()
+        name: field_meaning(output.field) | {"dtype": str(sample[name].dtype)}
+        for name, output in dataset._outputs.items()
     }

@@ -9,7 +9,6 @@ from typing import Any
 
 from speccache.errors import DamagedFileError
 from speccache.format import paths
-from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Field
 from speccache.format.limits import MAX_DOCUMENT_BYTES
 
@@ -36,18 +35,6 @@ def unpack_tokenizer(packed: bytes) -> str:
         return text.decode()
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise DamagedFileError(paths.TOKENIZER, f"cannot be read ({error})") from None
-
-
-def require_head_shapes(
-    manifest: Manifest, tensors: Mapping[str, tuple[str, tuple[int, ...]]]
-) -> None:
-    """Hold each tensor's safetensors dtype and shape against the manifest."""
-    shapes = {name: shape for name, (_, shape) in tensors.items()}
-    num_logits = manifest.head.num_logits if manifest.head else 0
-    if not head_fits(shapes, manifest.fields, num_logits) or any(
-        dtype not in ("BF16", "F16", "F32") for dtype, _ in tensors.values()
-    ):
-        raise DamagedFileError(paths.WEIGHTS, "its tensors do not have the manifest's sizes")
 
 
 def head_fits(

@@ -14,13 +14,14 @@ from speccache.format.fields import columns_of
 from speccache.reading import folder
 from speccache.reading.attachments import parse_config, unpack_tokenizer
 from speccache.reading.description import read_record
+from speccache.reading.head_arrays import Array, map_weights
 from speccache.reading.index import Index
-from speccache.reading.reader import Reader
+from speccache.reading.reader import Reader, reopen
 from speccache.reading.sample import SampleReader
 from speccache.reading.selection import Output
 from speccache.reading.shard import ShardReader
 from speccache.reading.work_stealing import Share
-from speccache.storage import File, LocalFile, RangeCache, open_store
+from speccache.storage import File, RangeCache, open_store
 
 if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
@@ -67,16 +68,8 @@ class Cache(Reader):
     def shard_of(self, index: int) -> str:
         return self.manifest.shards[int(self.index.cell("shard", index))].path
 
-    @contextlib.contextmanager
-    def explaining(self, sample: int | None = None) -> Iterator[None]:
-        """Add the folder, the sample and a remedy to any DamagedFileError."""
-        try:
-            yield
-        except DamagedFileError as error:
-            if sample is not None:
-                name = f"sample {sample} ({self.sample_id(sample)!r})"
-                error = DamagedFileError(error.file, f"{name}: {error.cause}")
-            raise folder.damage_error(self.store, error) from None
+    def damage_error(self, error: DamagedFileError) -> DamagedCacheError:
+        return folder.damage_error(self.store, error)
 
     @contextlib.contextmanager
     def open_sample(self, index: int) -> Iterator[SampleReader]:
@@ -122,21 +115,25 @@ class Cache(Reader):
             return sample.record.attributes
 
     @contextlib.contextmanager
-    def open_weights(self, *, verify: bool = True) -> Iterator[LocalFile]:
-        """Open the head's weights as a local file. Verifying their checksum reads all of them."""
-        with self.store.open(paths.WEIGHTS) as stored, stored.on_disk() as file:
+    def open_weights(self, *, verify: bool = True) -> Iterator[dict[str, Array]]:
+        """Memory-map the head's weights. Verifying their checksum reads all of them."""
+        with (
+            folder.reading(self.store, paths.WEIGHTS),
+            self.store.open(paths.WEIGHTS) as stored,
+            stored.on_disk() as file,
+        ):
             if verify:
                 with self.explaining():
                     folder.verify_open_file(file, folder.listed_entry(self.manifest, paths.WEIGHTS))
-            yield file
+            yield map_weights(self.manifest, file)
 
     def read_head(self, *, norm_only: bool = False) -> "Head":
         from speccache.reading.head import load_head
 
         if self.head is None:
             raise UsageError(f"{self.name} does not carry the target's head.")
-        with self.explaining(), self.open_weights() as file:
-            return load_head(self.manifest, file, norm_only=norm_only)
+        with self.explaining(), self.open_weights() as arrays:
+            return load_head(self.head, arrays, norm_only=norm_only)
 
     def attachment(self, path: str) -> bytes | None:
         """Return an optional file after verifying it, such as the target's config."""
@@ -161,14 +158,7 @@ class Cache(Reader):
         return data.decode()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.store.address, self._ranges, self._mmap, self.digest)
-
-
-def _reopen(path: str, ranges: RangeCache | None, mmap: bool, digest: str) -> Cache:
-    cache = Cache(path, ranges, mmap)
-    if cache.digest != digest:
-        raise DamagedCacheError(f"{path} holds another cache now. Open it as a new Dataset.")
-    return cache
+        return reopen, (Cache, self.digest, self.store.address, self._ranges, self._mmap)
 
 
 def _map_privately(shard: File) -> NDArray[np.uint8]:

@@ -1,21 +1,19 @@
 """The target's embedding, final norm and LM head, and the arithmetic around them."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import BinaryIO, Self
 
-import safetensors
 import torch
 from torch.nn import functional
 
-from speccache.errors import DamagedFileError, UsageError
-from speccache.format import paths
-from speccache.format.documents import Manifest
+from speccache.errors import UsageError
 from speccache.format.target import HeadInfo
-from speccache.reading.attachments import require_head_shapes
-from speccache.reading.logits import apply_head, apply_norm
-from speccache.storage import LocalFile
+from speccache.reading.head_arrays import Array, HeadArrays, apply_head, apply_norm
+from speccache.reading.tensors import as_array
 from speccache.tensor_writer import TensorWriter
 
+_DTYPES = {"uint16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _TENSOR_NAMES = {
     "embedding": "embedding.weight",
     "weight": "head.weight",
@@ -95,7 +93,7 @@ class Head:
 
     def save(self, stream: BinaryIO) -> None:
         for name, tensor in self.tensors().items():
-            if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            if tensor.dtype not in _DTYPES.values():
                 raise UsageError(f"The head's {name} is {tensor.dtype}, not a 16- or 32-bit float.")
         TensorWriter.write_all(stream, self.tensors())
 
@@ -112,20 +110,15 @@ class Head:
         )
 
 
-def load_head(manifest: Manifest, weights: LocalFile, *, norm_only: bool) -> Head:
-    """Load a cache's head. `norm_only` leaves out the two matrices, which can take gigabytes."""
-    assert manifest.head is not None
-    try:
-        with safetensors.safe_open(weights.utf8_path, "pt") as file:
-            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            found = {name: (p.get_dtype(), tuple(p.get_shape())) for name, p in parts.items()}
-            require_head_shapes(manifest, found)
-            tensors = {
-                name: torch.empty(0)
-                if norm_only and not name.startswith("norm.")
-                else file.get_tensor(name).clone()
-                for name in parts
-            }
-        return Head.from_tensors(manifest.head, tensors)
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise DamagedFileError(paths.WEIGHTS, f"cannot be read ({error!r})") from None
+def load_head(info: HeadInfo, arrays: Mapping[str, Array], *, norm_only: bool) -> Head:
+    """Copy mapped weights into memory. `norm_only` skips the matrices, which take gigabytes."""
+    tensors = {}
+    for name in arrays.keys() & _TENSOR_NAMES.values():
+        values = arrays[name][: 0 if norm_only and not name.startswith("norm.") else None]
+        tensors[name] = torch.empty(values.shape, dtype=_DTYPES[values.dtype.name], device="cpu")
+        as_array(tensors[name])[...] = values
+    return Head.from_tensors(info, tensors)
+
+
+def to_arrays(head: Head) -> HeadArrays:
+    return HeadArrays(head.info, {name: as_array(t.cpu()) for name, t in head.tensors().items()})

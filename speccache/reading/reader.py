@@ -1,13 +1,14 @@
 """The interface through which `Dataset`, `convert` and the checks read a cache of any format."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.errors import WHOLE_CACHE
+from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
@@ -70,6 +71,23 @@ class Reader(ABC):
     @abstractmethod
     def read_head(self, *, norm_only: bool = False) -> "Head": ...
 
+    @abstractmethod
+    def damage_error(self, error: DamagedFileError) -> DamagedCacheError:
+        """Add the cache's name and a remedy to an error about one corrupt file."""
+
+    @contextlib.contextmanager
+    def explaining(self, sample: int | None = None) -> Iterator[None]:
+        """Add the cache's name, the sample and a remedy to any DamagedFileError."""
+        try:
+            yield
+        except DamagedFileError as error:
+            if sample is not None:
+                error = DamagedFileError(error.file, f"{self.label(sample)}: {error.cause}")
+            raise self.damage_error(error) from None
+
+    def label(self, index: int) -> str:
+        return f"sample {index} ({self.sample_id(index)!r})"
+
     def read_codes(
         self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, "CodeRows"]
     ) -> None:
@@ -86,3 +104,11 @@ class Reader(ABC):
 
     def tokenizer_json(self) -> str | None:
         return None
+
+
+def reopen(kind: Callable[..., Reader], digest: str, path: object, *options: object) -> Reader:
+    """Unpickle a reader, and check that its folder still holds the same cache."""
+    reader = kind(path, *options)
+    if reader.digest != digest:
+        raise DamagedCacheError(f"{path} holds another cache now. Open it as a new Dataset.")
+    return reader

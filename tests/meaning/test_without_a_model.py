@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import speccache
-from speccache.checks.head_arrays import HeadArrays
+from speccache.reading.head_arrays import HeadArrays
 from speccache.checks.samples import open_samples
 from tests.meaning.helpers import (
     ALL_FIELDS,

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from speccache.checks.gaps import EXPLAINED, SHIFTS, row_errors, shift_cause
-from speccache.checks.head_arrays import Array
 from speccache.checks.samples import Rows, Samples
 from speccache.checks.teacher.pairing import (
     EMBEDDING,
@@ -20,6 +19,7 @@ from speccache.checks.teacher.pairing import (
     state_gap,
 )
 from speccache.checks.teacher.runs import TeacherRuns
+from speccache.reading.head_arrays import Array
 from speccache.reporting import Reporter
 
 #: Every layer is kept for so many tokens, to tell which one a slot holds.
@@ -134,8 +134,8 @@ class Causes:
                 self._settle(
                     pairing,
                     [name for name in faults if name not in (HEAD, EMBEDDING)],
-                    f"these states belong to another sample, and {samples.label(other)} holds "
-                    "this one's",
+                    f"these states belong to another sample, and {samples.reader.label(other)} "
+                    "holds this one's",
                 )
                 return
 
@@ -229,6 +229,6 @@ def _candidates(samples: Samples, number: int) -> list[int]:
     nearest = (part[np.argsort(abs(part - number))[1 : _SEARCHED + 1]] for part in (equal, nearby))
     return list(
         dict.fromkeys(
-            other for part in nearest for other in part.tolist() if other not in samples.avoided
+            other for part in nearest for other in part.tolist() if other not in samples.skipped
         )
     )

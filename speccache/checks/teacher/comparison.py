@@ -37,11 +37,11 @@ _NATS_PER_STATE_ERROR = 3
 _ROUTES_FLOOR = 0.1
 
 
-def judge_by_teacher(findings: Findings, runs: TeacherRuns, reporter: Reporter) -> None:
+def compare_with_teacher(findings: Findings, runs: TeacherRuns, reporter: Reporter) -> None:
     samples, teacher = findings.samples, runs.teacher
     numbers = sorted({*samples.spread(teacher.samples), *findings.suspects[: teacher.samples]})
     if not numbers:
-        findings.unjudged(_CHECK, "the cache has no sample")
+        findings.inconclusive(_CHECK, "the cache has no sample")
         return
     if difference := _other_sizes(samples, runs, numbers):
         findings.failed(_CHECK, f"the cache is of another model: {difference}")
@@ -57,7 +57,7 @@ def judge_by_teacher(findings: Findings, runs: TeacherRuns, reporter: Reporter) 
     pairings = [Pairing(samples, *p, first.head) for p in zip(excerpts, first.rows, strict=True)]
     gaps = [pairing.gaps() for pairing in pairings]
     if not any(gaps):
-        findings.unjudged(_CHECK, "these samples hold nothing that the teacher computes")
+        findings.inconclusive(_CHECK, "these samples hold nothing that the teacher computes")
         return
     with samples.head(verified=True) as cached:
         if cached is not None and first.head is not None:
@@ -138,7 +138,7 @@ def _fields_to_recompute(findings: Findings, runs: TeacherRuns) -> list[str]:
             shapes = []
         if shapes == [columns[ROUTES].field.shape]:
             return [*fields, ROUTES]
-        findings.unjudged("routes against the teacher", "it gives no routes of their shape")
+        findings.inconclusive("routes against the teacher", "it gives no routes of their shape")
     return fields
 
 

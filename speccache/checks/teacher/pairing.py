@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from speccache.checks.gaps import Distributions, Excerpt, TopKComparison, row_errors
-from speccache.checks.head_arrays import Array, HeadArrays, widen
 from speccache.checks.meaning import final_states
 from speccache.checks.samples import Rows, Samples, spread
 from speccache.format.fields import TOPK_FIELDS
+from speccache.reading.head_arrays import Array, HeadArrays, widen
 
 # What is compared, beside the columns of states.
 LOGPROBS, TOPK, ROUTES = "log-probabilities", "top-k", "routed_experts"

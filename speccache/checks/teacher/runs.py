@@ -11,12 +11,13 @@ import torch
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
 from speccache.checks.gaps import Excerpt
-from speccache.checks.head_arrays import Array, HeadArrays
 from speccache.checks.samples import Rows, Samples
 from speccache.checks.teacher.settings import Teacher
 from speccache.entry_points import PRODUCERS, load_plugin
 from speccache.errors import SpeccacheError, UsageError
 from speccache.format.description import Reject
+from speccache.reading.head import to_arrays
+from speccache.reading.head_arrays import Array, HeadArrays
 from speccache.reading.identity import joint_identity
 from speccache.reporting import Reporter
 from speccache.writing.prompts import Completion, Prompt
@@ -99,7 +100,7 @@ class TeacherRuns:
                         found |= {f"aux_hidden.{n}": aux[:, slot] for slot, n in enumerate(layers)}
                     rows.append(found)
                     self._reporter.progress("teacher", len(rows), len(prompts), "samples")
-                head = HeadArrays.from_head(producer.head()) if producer.recipe.head_bytes else None
+                head = to_arrays(producer.head()) if producer.recipe.head_bytes else None
                 producer.finish()
         return Recomputed(rows, head)
 

@@ -1,4 +1,4 @@
-"""The samples, fields and layers that a conversion takes, and what identifies them."""
+"""What a conversion reads and where it writes, and the checks that make a resume safe."""
 
 import operator
 import re
@@ -11,30 +11,43 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.dataset import Dataset
-from speccache.errors import UsageError
+from speccache.errors import IdentityError, UsageError
 from speccache.foreign.declared import parse_layers
 from speccache.foreign.reader import ForeignReader
+from speccache.format import paths
 from speccache.format.fields import FIELD_ALIASES, HIDDEN_FIELDS, Layer
 from speccache.format.hashing import checksum, stream_checksum
 from speccache.reading.reader import Reader
 from speccache.reporting import Reporter
+from speccache.storage import Store
 
 _RANGE = re.compile(r"([0-9]*):([0-9]*)|([0-9]+)")
 _PROBE_BYTES = 32 << 10
+# The modification times of another tool's files show a change under an unfinished conversion.
+# They are no part of its identity, since a copy of the source must give the same bytes.
+_TIMES_NAME = "source-times"
+_TIMES = f"{paths.RUNS}/{_TIMES_NAME}"
 
 
 @dataclass(frozen=True)
-class Selection:
+class Conversion:
     #: The source, without any head that `--model` adds.
     reader: Reader
     dataset: Dataset
     samples: NDArray[np.int64]
+    #: The fields to write. Unless the user named them, those that the Dataset derives are left out.
+    fields: list[str]
+    #: As the user gave it.
+    destination: str
+    store: Store
+    reporter: Reporter
+    dry_run: bool
 
     @property
     def is_whole(self) -> bool:
         return np.array_equal(self.samples, np.arange(len(self.reader)))
 
-    def identify(self, reporter: Reporter) -> dict[str, JsonValue]:
+    def identify(self) -> dict[str, JsonValue]:
         """Return what tells this selection from any other, wherever the source lies."""
         reader = self.reader
         identity: dict[str, JsonValue] = {
@@ -47,12 +60,30 @@ class Selection:
         probes = []
         for done, (name, size) in enumerate(reader.sizes.items(), 1):
             probes.append(_probe(reader.folder.path / name, size))
-            reporter.progress("identify", done, len(reader.sizes), "files")
+            self.reporter.progress("identify", done, len(reader.sizes), "files")
         declared = reader.folder.declared
         return identity | {
             "files": checksum(reader.digest.encode(), "".join(probes).encode()),
             "pad_id": declared.pad_id,
         }
+
+    def save_times(self) -> None:
+        if isinstance(self.reader, ForeignReader):
+            self.store.publish(_TIMES, _modification_times(self.reader)[1])
+
+    def require_same_times(self) -> None:
+        if isinstance(self.reader, ForeignReader) and self.store.exists(_TIMES):
+            times, current = _modification_times(self.reader)
+            if self.store.read(_TIMES) != current:
+                raise IdentityError(
+                    f"Files of {self.reader.name} have other times than when this conversion "
+                    f"began. The newest is {max(times, key=times.__getitem__)}. If they were "
+                    "changed, give a new DST. If they were only copied, delete "
+                    f"{self.store.name}/{_TIMES} and run the command again."
+                )
+
+    def remove_times(self) -> None:
+        self.store.remove(paths.RUNS, re.compile(_TIMES_NAME))
 
 
 def lossy_codecs(dataset: Dataset) -> list[str]:
@@ -98,6 +129,12 @@ def _numbers(text: str, count: int) -> NDArray[np.int64]:
     if match[3]:
         return np.array([min(int(match[3]), count)])
     return np.arange(min(int(match[1] or 0), count), min(int(match[2] or count), count))
+
+
+def _modification_times(source: ForeignReader) -> tuple[dict[str, int], bytes]:
+    """Return each file's modification time, and a checksum of them all."""
+    times = {name: source.folder.stamp(name)[1] for name in source.cache.files}
+    return times, checksum(ascii(times).encode()).encode()
 
 
 def _probe(path: Path, size: int) -> str:
