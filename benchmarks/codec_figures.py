@@ -80,7 +80,7 @@ def read_speed(folder: Path) -> float:
     cache = Cache(folder)
     columns = [column for column in cache.columns.values() if column.hidden]
     lengths = cache.index.numbers("length")[:TIMED_SAMPLES].tolist()
-    out = np.empty((len(columns), max(lengths), columns[0].field.width), columns[0].carrier)
+    out = np.empty((len(columns), max(lengths), columns[0].field.width), columns[0].storage_dtype)
     seconds = np.empty((PASSES, len(lengths)))
     for attempt, number in np.ndindex(seconds.shape):
         started = time.thread_time()
@@ -94,7 +94,7 @@ def decode_speed(folder: Path) -> float:
     """The same, from blocks that are in memory."""
     cache, decoded, seconds = Cache(folder), 0, 0.0
     columns = [column for column in cache.columns.values() if column.hidden]
-    out = np.empty((len(columns), 256, columns[0].field.width), columns[0].carrier)
+    out = np.empty((len(columns), 256, columns[0].field.width), columns[0].storage_dtype)
     for number in range(min(len(cache), TIMED_SAMPLES)):
         with cache.open_sample(number) as sample:
             for _, tokens, blocks in sample.record.spans():

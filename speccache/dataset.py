@@ -161,14 +161,14 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if not (isinstance(last_hidden, torch.Tensor) and last_hidden.is_floating_point()):
             given = getattr(last_hidden, "dtype", type(last_hidden).__name__)
             raise UsageError(f'logits takes the tensor sample["last_hidden"], not {given} values.')
-        place = (last_hidden.device, last_hidden.dtype)
+        placement = (last_hidden.device, last_hidden.dtype)
         placed = self._placed_head
-        if placed is None or placed[0] != place:
+        if placed is None or placed[0] != placement:
             # Read anew, since `head` is the caller's to change, as by training it.
             # A copy made under inference mode could not take part in a later backward pass.
             with torch.inference_mode(False):
-                head = self._reader.read_head().for_logits().to(*place)
-            self._placed_head = placed = (place, head)
+                head = self._reader.read_head().for_logits().to(*placement)
+            self._placed_head = placed = (placement, head)
         return placed[1].logits(last_hidden)
 
     def __len__(self) -> int:
@@ -199,7 +199,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             raise IndexError(f"Sample {index} is out of range: the cache has {len(self)} samples.")
         return index % len(self)
 
-    # The core's side of a Dataset, beside _over, _reader and _outputs.
+    # Other modules of the core use the methods below, and also _over, _reader and _outputs.
 
     def _empty_sample(self) -> dict[str, torch.Tensor]:
         return {name: no_rows(output.field) for name, output in self._outputs.items()}
@@ -210,12 +210,12 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return set(ready).intersection(HIDDEN_FIELDS) if self._reader.has_codes else set()
 
     def _read_into(
-        self, index: int, places: Mapping[str, NDArray[Any] | CodeRows], share: Share
+        self, index: int, out: Mapping[str, NDArray[Any] | CodeRows], share: Share
     ) -> None:
         """Fill arrays for some of the keys with as many of a sample's tokens as they hold."""
-        if coded := {name: rows for name, rows in places.items() if isinstance(rows, CodeRows)}:
+        if coded := {name: rows for name, rows in out.items() if isinstance(rows, CodeRows)}:
             self._reader.read_codes(index, {name: self._outputs[name] for name in coded}, coded)
-        targets = {name: rows for name, rows in places.items() if not isinstance(rows, CodeRows)}
+        targets = {name: rows for name, rows in out.items() if not isinstance(rows, CodeRows)}
         outputs = {name: self._outputs[name] for name in targets}
         self._reader.read_into(index, outputs, targets, share)
         for name, output in outputs.items():

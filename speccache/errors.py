@@ -56,6 +56,10 @@ class CaptureError(SpeccacheError, RuntimeError):
     """A capture had to stop. What it published stays, and a rerun resumes from there."""
 
 
+class OutOfMemoryError(CaptureError):
+    """A producer's device has too little memory for the model or for its forwards."""
+
+
 class StorageError(SpeccacheError, OSError):
     """The storage refuses, fails, or cannot be reached. That says nothing about the cache."""
 

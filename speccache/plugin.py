@@ -6,7 +6,7 @@ from speccache.capturing.config_file import load_config, parse_option_value
 from speccache.capturing.hidden import hidden_fields
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import Settings
-from speccache.errors import DamagedFileError, Problem, UnusableCacheError
+from speccache.errors import DamagedFileError, OutOfMemoryError, Problem, UnusableCacheError
 from speccache.extras import require_extra
 from speccache.fingerprints import file_sha256, files_sha256
 from speccache.foreign.folder import ForeignFolder
@@ -53,6 +53,7 @@ __all__ = [
     "JsonFlag",
     "Layout",
     "Norm",
+    "OutOfMemoryError",
     "Part",
     "Problem",
     "Producer",

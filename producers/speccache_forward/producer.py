@@ -18,7 +18,7 @@ from speccache import (
     SpeccacheError,
     UsageError,
 )
-from speccache.plugin import Completion, Producer, Reject
+from speccache.plugin import Completion, OutOfMemoryError, Producer, Reject
 from speccache_forward import decoding, introspection, loading
 from speccache_forward.forwards import Forwards
 from speccache_forward.head import describe_head
@@ -237,7 +237,7 @@ class ForwardProducer(Producer):
                 resumes = "a lower --engine-option block_tokens=N"
             elif self._settings.generate:
                 resumes, restarts = "--fsdp on more ranks", "--engine-option decode_tokens=N"
-            raise CaptureError(
+            raise OutOfMemoryError(
                 f"{self._target.device} ran out of memory. Run the command again with more free "
                 f"memory, with {resumes}, or with --engine-option reject_longer_than=N to leave "
                 f"out samples of over N tokens: it resumes. Or give a lower {restarts} and a new "

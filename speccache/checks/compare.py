@@ -34,7 +34,7 @@ class ColumnDifference:
     samples: int = 0
     rows: int = 0
     max_abs_error: float = 0.0
-    #: Of a row: the norm of the difference over the larger of the two norms.
+    #: A row's relative error is the norm of the difference over the larger of the two norms.
     max_relative_error: float = 0.0
     mean_relative_error: float = 0.0
 
@@ -50,13 +50,13 @@ class ColumnDifference:
 
 @dataclass
 class Comparison:
-    """`differences` are in what a trainer gets. `notes` are in names, settings and storage."""
+    """`differences` affect what a trainer gets. `notes` cover names, settings and storage."""
 
     digests: tuple[str, str]
     differences: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     columns: list[ColumnDifference] = field(default_factory=list)
-    #: Where final states differ, and either cache has the target's head.
+    #: Set if the final states differ, and either cache has the target's head.
     predictions: PredictionDifference | None = None
 
     @property
@@ -92,7 +92,7 @@ def diff(
         result.differences += _compare_shapes(a, b)
         _compare_samples(a, b, result, reporter, Predictions((a, b), logit_rows))
     _compare_heads(a, b, result)
-    _take_notes(a, b, result)
+    _note_metadata(a, b, result)
     return result
 
 
@@ -185,7 +185,7 @@ def _measure(
             _as_rows(c, v[start : start + _ROWS_AT_ONCE])
             for c, v in zip(columns, values, strict=True)
         )
-        # Bits, not values: 0.0 and -0.0 give different digests.
+        # This compares bits, since 0.0 and -0.0 give different digests.
         rows = np.flatnonzero((x.view(np.int64) != y.view(np.int64)).any(1))
         if not len(rows):
             continue
@@ -204,7 +204,7 @@ def _measure(
 def _as_rows(column: Column, values: NDArray[Any]) -> NDArray[np.float64]:
     decoded = to_float32(column.field, values) if column.field.kind == "float" else values
     rows = decoded.reshape(len(values), -1).astype(np.float64)
-    # As probabilities, so that an empty slot is 0 and not infinitely far off.
+    # Top-k rows are compared as probabilities, so that an empty slot is 0 and not -inf.
     return np.exp(rows) if column.name == "topk_logprobs" else rows
 
 
@@ -220,7 +220,7 @@ def _compare_heads(a: Cache, b: Cache, result: Comparison) -> None:
         result.differences.append("the target's embedding, norm or head weights differ")
 
 
-def _take_notes(a: Cache, b: Cache, result: Comparison) -> None:
+def _note_metadata(a: Cache, b: Cache, result: Comparison) -> None:
     identities = joint_identity(a.manifest), joint_identity(b.manifest)
     result.notes += [f"identity {name}: {x} against {y}" for name, x, y in differences(*identities)]
     for column in ("id", "source"):

@@ -1,4 +1,4 @@
-"""What the checks of meaning come to."""
+"""Collects the results of the checks of a cache's values."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Judgement:
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.check}: {self.verdict}" + f" ({self.detail})" * bool(self.detail)
+        return f"{self.check}: {self.verdict}" + (f" ({self.detail})" if self.detail else "")
 
 
 @dataclass
@@ -36,12 +36,12 @@ class Findings:
         self.judgements.append(Judgement(check, "could not be judged", why))
 
     def failed(self, check: str, cause: str) -> None:
-        """Note a fault of the whole cache."""
+        """Record a problem of the whole cache."""
         self.judgements.append(Judgement(check, "failed", ""))
         self.problems.append(Problem(WHOLE_CACHE, cause, in_values=True))
 
     def by_sample(self, check: str, causes: Mapping[int, Collection[str]], passing: str) -> None:
-        """Note the faults of each sample looked at. One that all have is the whole cache's."""
+        """Record each checked sample's problems. One that all have is reported for the cache."""
         if not any(causes.values()):
             self.passed(check, passing)
             return

@@ -1,4 +1,4 @@
-"""Whether a draft can be trained on a cache: layers, width, vocabulary, tokenizer, mask token."""
+"""Checks that a draft fits a cache: layers, width, vocabulary, tokenizer and mask token."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Every sample of another tool's cache, held against the rules for a cache's values."""
+"""Checks every sample of another tool's cache for corrupt files and invalid values."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ from speccache.reporting import Reporter
 
 @dataclass
 class ForeignValidation(Validation):
-    """Its digest is that of a conversion to our format."""
+    """Its digest is the one that the cache would have after conversion to our format."""
 
     @property
     def remedy(self) -> str | None:
@@ -77,11 +77,11 @@ def validate_foreign(
 
 def _check_sample(reader: ForeignReader, index: int, digest: Digest) -> Iterator[Problem]:
     cache = reader.cache
-    place = index, cache.ids[index]
+    which = index, cache.ids[index]
     try:
         sample = reader.read_fields(index, [field.name for field in cache.fields])
     except DamagedFileError as error:
-        yield Problem(error.file, error.cause, *place)
+        yield Problem(error.file, error.cause, *which)
         return
     columns = columns_of(reader.fields)
     values = stored_columns(sample, {field.name: field for field in reader.fields})
@@ -89,7 +89,7 @@ def _check_sample(reader: ForeignReader, index: int, digest: Digest) -> Iterator
     if not sample["loss_mask"].any():
         causes.append("its loss mask is empty: no token is supervised")
     for cause in causes:
-        yield Problem(cache.file_of(index), cause, *place, in_values=True)
+        yield Problem(cache.file_of(index), cause, *which, in_values=True)
     if not causes:
         digest.add(sample_hash({n: column_hashes(columns[n], v) for n, v in values.items()}))
 

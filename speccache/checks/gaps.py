@@ -1,4 +1,4 @@
-"""How far stored rows are from what they should be. Gaps of log-probabilities are in nats."""
+"""Measures how far stored rows are from the true ones. Gaps of log-probabilities are in nats."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ from speccache.reading.head_arrays import Array, HeadArrays, log_softmax
 ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 #: The gap of log-probabilities that is allowed for each unit of a lossy state's relative error.
 NATS_PER_ERROR = 6
-#: And for top-k rows that another tool has compressed, with no record of the error.
+#: The gap allowed for top-k rows that another tool has compressed, with no record of the error.
 LOSSY_TOPK_NATS = 0.25
 SHIFTS = (1, -1, 2, -2)
-#: Another reading of some rows explains their gap if it leaves less than this share of it.
+#: A hypothesis, such as a shift, explains a gap if it leaves less than this share of it.
 EXPLAINED = 1 / 3
 
 
@@ -31,9 +31,9 @@ class Excerpt:
     def shifted(self, indices: Array, shift: int) -> tuple[Array, Array]:
         """Return which of these rows have one `shift` tokens earlier, and where those lie."""
         wanted = self.positions[indices] - shift
-        places = np.searchsorted(self.positions, wanted).clip(max=len(self.positions) - 1)
-        present = self.positions[places] == wanted
-        return present, places[present]
+        found = np.searchsorted(self.positions, wanted).clip(max=len(self.positions) - 1)
+        present = self.positions[found] == wanted
+        return present, found[present]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Distributions:
 
 
 class TopKComparison:
-    """Stored top-k rows beside the distributions that they claim to be cut from."""
+    """Compares stored top-k rows with the full distributions that they should come from."""
 
     def __init__(self, ids: Array, logprobs: Array, truth: Distributions) -> None:
         stored = np.isfinite(logprobs[:, 0])
@@ -84,7 +84,7 @@ class TopKComparison:
         known = isinstance(temperature, int | float)
         return self._gap((temperature or 1) if known else self._fit_temperature())
 
-    def other_reading(self, attributes: Mapping[str, Any]) -> str | None:
+    def explain_gap(self, attributes: Mapping[str, Any]) -> str | None:
         """Say what the rows are instead, if another temperature or sum explains them."""
         temperature = self._fit_temperature()
         if not self._gap(temperature) < EXPLAINED * self.gap(attributes):
@@ -124,7 +124,7 @@ def row_errors(stored: Array, truth: Array) -> Array:
 
 
 def upper_quartile(gaps: Array) -> float:
-    """A model is sure of most tokens, and there any fault leaves a small gap."""
+    """Not the median: a model is sure of most tokens, where any error leaves a small gap."""
     return float(np.quantile(gaps, 0.75, method="lower")) if len(gaps) else np.nan
 
 

@@ -1,4 +1,4 @@
-"""Every file of a cache of ours, held against its manifest or plan."""
+"""Checks every file of a speccache cache for corruption, against its manifest or plan."""
 
 import contextlib
 import itertools
@@ -64,7 +64,7 @@ class IntegrityCheck:
 
     @contextlib.contextmanager
     def _noting(self, path: str, problems: list[Problem] | None = None) -> Iterator[None]:
-        """List damage, and go on. A file that cannot be read is no damage, and stops the check."""
+        """Record corruption and go on. An I/O error is not corruption, and stops the check."""
         problems = self._result.problems if problems is None else problems
         try:
             with folder.reading(self._store, path):
@@ -110,11 +110,8 @@ class IntegrityCheck:
         self, manifest: Manifest, descriptions: Iterable[ShardDescription | None]
     ) -> None:
         """Check what the manifest derives from the shards, unless one of them is unreadable."""
-        digest, rejects, problems = (
-            Digest(manifest.fields),
-            xxhash.xxh3_128(),
-            self._result.problems,
-        )
+        problems = self._result.problems
+        digest, rejects = Digest(manifest.fields), xxhash.xxh3_128()
         totals, numbers = dict.fromkeys(Totals.model_fields, 0), []
         for description in filter(None, descriptions):
             numbers.append(description.header.number)
@@ -151,7 +148,7 @@ class IntegrityCheck:
             progress = (
                 folder.describe_progress(store)
                 if plan or is_merged
-                else "there is no sound plan.json"
+                else "there is no valid plan.json"
             )
             self._result.problems.append(
                 Problem(paths.MANIFEST, f"the cache is incomplete: {progress}")

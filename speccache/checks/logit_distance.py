@@ -1,4 +1,4 @@
-"""How far two caches' next-token distributions lie apart."""
+"""Measures how far apart two caches' next-token distributions are."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,21 +36,21 @@ class Predictions:
     def __init__(self, caches: tuple[Cache, Cache], most_rows: int) -> None:
         self._owner = next((cache for cache in caches if cache.manifest.head), None)
         head = self._owner and self._owner.manifest.head
-        names = ["last_hidden"] + ["last_hidden_prenorm"] * bool(head and head.norm)
+        names = ["last_hidden", "last_hidden_prenorm"] if head and head.norm else ["last_hidden"]
         usable = (name for name in names if head and all(name in c.columns for c in caches))
         #: The column that `add` takes, if these caches can give logits at all.
         self.column = next(usable, None) if most_rows else None
         tokens = min(cache.manifest.totals.tokens for cache in caches)
         stride = max(1, -(-tokens // max(most_rows, 1)))
-        # One row in each stride, at a place that varies. Over samples of one length, a fixed
-        # place could meet only their first tokens.
+        # One row in each stride, at an offset that varies. Over samples of one length, a fixed
+        # offset could select only their first tokens.
         strides = np.arange(-(-tokens // stride))
         self._rows = strides * stride + (strides * _GOLDEN_RATIO % 1 * stride).astype(np.int64)
         self._tokens = self._equal_rows = 0
         self._states: list[NDArray[Any]] = []
 
     def take(self, tokens: int) -> NDArray[np.int64]:
-        """Return the rows that count of the next sample."""
+        """Return which rows of the next sample are compared."""
         low, high = self._rows.searchsorted([self._tokens, self._tokens + tokens])
         rows = self._rows[low:high] - self._tokens
         self._tokens += tokens

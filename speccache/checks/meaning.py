@@ -1,4 +1,4 @@
-"""What a cache's values mean, judged with no model at hand, from a few rows of a few samples."""
+"""Checks that a cache's values are plausible, from a few rows of a few samples and no model."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,8 @@ def check_meaning(samples: Samples) -> Findings:
             head = None
         if head is None and not has_topk:
             return findings
-        excerpts = read_excerpts(samples, _SAMPLES, _ROWS, FINAL_STATES * bool(head) + TOPK_FIELDS)
+        names = FINAL_STATES + TOPK_FIELDS if head else TOPK_FIELDS
+        excerpts = read_excerpts(samples, _SAMPLES, _ROWS, names)
         if head is not None:
             _check_norm(findings, head, excerpts)
             runs = [_state_scores(head, excerpt) for excerpt in excerpts]
@@ -77,8 +78,8 @@ def read_excerpts(samples: Samples, count: int, rows: int, names: Sequence[str])
     excerpts = []
     for number in samples.spread(count):
         mask = samples.column(number, "loss_mask")
-        places = np.flatnonzero(mask) if mask.any() else np.arange(len(mask))
-        start = max(0, min(int(places[len(places) // 2]) - rows // 2, len(mask) - rows))
+        positions = np.flatnonzero(mask) if mask.any() else np.arange(len(mask))
+        start = max(0, min(int(positions[len(positions) // 2]) - rows // 2, len(mask) - rows))
         stop = min(len(mask), start + rows)
         read = samples.read(number, names, start, stop)
         excerpts.append(Excerpt(number, np.arange(start, stop), read))
@@ -201,7 +202,7 @@ def _check_agreement(findings: Findings, head: HeadArrays, excerpts: Sequence[Ex
         findings.passed(check, f"{gap:.3f} nats beyond rounding, in {len(states)} rows")
         return
     shifts = (shift for shift in SHIFTS if compare(shift).gap(attributes) < EXPLAINED * gap)
-    cause = comparison.other_reading(attributes) or next(
+    cause = comparison.explain_gap(attributes) or next(
         (f"{shift_cause('top-k', shift)}, going by the final state" for shift in shifts),
         f"the top-k rows are {gap:.2f} nats from what the cached head makes of the final state",
     )

@@ -1,4 +1,4 @@
-"""Which token a cache's rows predict: the next, as they should, or one of its neighbours.
+"""Checks which token a cache's rows predict: the next, as they should, or a neighbour.
 
 Two rows and their two tokens make a trial. It is won if the rows prefer their own tokens to each
 other's, which neither a common token nor a confident row can bring about. The *lift* is wins less
@@ -64,8 +64,8 @@ class Lift:
         return self.value >= max(least, chance)
 
 
-def check_prediction(findings: Findings, what: str, runs: Sequence[Scores], echoes: bool) -> None:
-    """`echoes` says that the head may be the embedding. Untrained, it then gives back its input."""
+def check_prediction(findings: Findings, what: str, runs: Sequence[Scores], tied: bool) -> None:
+    """`tied` says that the head may be the embedding, so an untrained target echoes its input."""
     check = f"next token from {what}"
     lifts = {offset: Lift.of(runs, offset) for offset in _OFFSETS}
     best = max(_OFFSETS, key=lambda offset: lifts[offset].value)
@@ -80,7 +80,7 @@ def check_prediction(findings: Findings, what: str, runs: Sequence[Scores], echo
             "text. --teacher can tell",
         )
     # Rows that come late still know something of the tokens after their own. An echo does not.
-    elif best != 0 or following.above(_SOME_LIFT) or (not echoes and top.value > 0.95):
+    elif best != 0 or following.above(_SOME_LIFT) or (not tied and top.value > 0.95):
         findings.failed(
             check,
             f"{shift_cause(what, best - 1)}, by the tokens that they predict "
@@ -95,7 +95,7 @@ def check_prediction(findings: Findings, what: str, runs: Sequence[Scores], echo
 
 
 def _note_odd_samples(findings: Findings, what: str, runs: Sequence[Scores]) -> None:
-    """Only a warning, since text such as a random key cannot be predicted either."""
+    """This is only a warning, since text such as a random key cannot be predicted either."""
     lifts = {run.number: Lift.of([run], 1) for run in runs}
     odd = [
         number

@@ -8,13 +8,13 @@ from speccache.errors import Problem
 from speccache.reading import folder
 
 _RECAPTURE = (
-    "The values were written so, and no copy will mend them: capture again into a new folder."
+    "The values were written so, and no copy will fix them: capture again into a new folder."
 )
 
 
 @dataclass
 class Validation:
-    """What `validate` found. The cache is sound if there are no problems."""
+    """What `validate` found. The cache is valid if there are no problems."""
 
     complete: bool
     problems: list[Problem] = field(default_factory=list)
@@ -22,9 +22,9 @@ class Validation:
     samples: int = 0
     bytes: int = 0
     digest: str | None = None
-    #: How each check of meaning came out.
+    #: The result of each check of the values.
     judgements: list[Judgement] = field(default_factory=list)
-    #: Whether the draft fits, if one was given. A misfit is no problem of the cache's.
+    #: Whether the draft fits, if one was given. A misfit does not make the cache invalid.
     fit: Fit | None = None
 
     @property
@@ -40,10 +40,10 @@ class Validation:
         if self.valid:
             return None
         if any(problem.in_values for problem in self.problems):
-            taught = any((j.check, j.verdict) == ("teacher", "failed") for j in self.judgements)
-            return "Check that --teacher is the right model. " * taught + _RECAPTURE
+            failed = any((j.check, j.verdict) == ("teacher", "failed") for j in self.judgements)
+            return ("Check that --teacher is the right model. " if failed else "") + _RECAPTURE
         if self.complete:
             return folder.HOW_TO_REPAIR
         if len(self.problems) > 1:
-            return "`speccache repair` keeps all that is sound, and says how to finish."
+            return "`speccache repair` keeps all that is intact, and says how to finish."
         return f"{folder.HOW_TO_FINISH} If the cache was complete once, run `speccache repair`."

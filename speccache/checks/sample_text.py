@@ -1,4 +1,4 @@
-"""One sample as text, cut where its loss mask changes."""
+"""Decodes one sample to text, split where its loss mask changes."""
 
 import itertools
 from typing import Any
@@ -46,7 +46,7 @@ class SpanDecoder:
     def _decode(self, ids: list[int], start: int, stop: int) -> str:
         if self._tokenizer is None:
             return "".join(f"{token} " for token in ids[start:stop])
-        # Some decoders drop the space that opens their input, so a run follows its predecessors.
+        # Some decoders drop the space that opens their input, so earlier tokens are decoded too.
         context = max(0, start - 4)
         before, both, alone = (
             str(self._tokenizer.decode(part, skip_special_tokens=False))

@@ -1,4 +1,4 @@
-"""Gives the value checks a few rows of any cache, as float32 and int64. Ours needs no torch."""
+"""Gives the value checks a few rows of any cache, as float32 and int64. Ours skip torch."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 #: Values by column, a row for each token: floats as float32, integers as int64.
 Rows = dict[str, Array]
 TOKEN_FIELDS = ("input_ids", "loss_mask")
-# Of another tool's float8_e4m3fn states. Three bits of mantissa give a row about 2.6%.
+# The row error of another tool's float8_e4m3fn states. Three bits of mantissa give about 2.6%.
 _FP8_ERROR = 0.03
 
 
@@ -106,7 +106,7 @@ class Samples:
 
     @cached_property
     def dtype(self) -> str:
-        """The forward's, or the coarsest that it may have been."""
+        """The dtype of the forward, or the coarsest that it may have been."""
         stated = joint_identity(self.manifest).get("dtype")
         dtype = next((self.columns[name].field.dtype for name in self.states), stated)
         return str(dtype) if dtype in ("float16", "float32") else "bfloat16"
@@ -128,11 +128,11 @@ class Samples:
     @cached_property
     def _codec_errors(self) -> dict[str, float]:
         errors = dict.fromkeys(self.states, 0.0)
-        # The worst shard's, since a merged cache may mix codecs.
+        # Take the worst shard's error, since a merged cache may mix codecs.
         for shard in self.manifest.shards:
             for name, error in shard.row_errors.items():
                 errors[name] = max(errors.get(name, 0.0), error.mean)
-        # What a cache was converted from has left no measure, only its codec's aim.
+        # The source of a conversion leaves no measured error, only its codec's target error.
         earlier = 0.0
         for plan in self.manifest.plans:
             names = plan.identity.get(EARLIER_CODECS)
@@ -142,8 +142,8 @@ class Samples:
         return {name: error + earlier for name, error in errors.items()}
 
     def spread(self, most: int) -> list[int]:
-        sound = np.delete(np.arange(len(self)), list(self.skipped))
-        return [int(sound[place]) for place in spread(len(sound), most)]
+        intact = np.delete(np.arange(len(self)), list(self.skipped))
+        return [int(intact[n]) for n in spread(len(intact), most)]
 
     def column(self, number: int, name: str) -> Array:
         return self.read(number, [name])[name]
@@ -182,7 +182,7 @@ def _usual_error(codec: str) -> float:
 
 def spread(count: int, most: int) -> list[int]:
     """Return up to `most` numbers below `count`, evenly apart, with the first and the last."""
-    return [round(place) for place in np.linspace(0, count - 1, min(count, most))]
+    return [round(point) for point in np.linspace(0, count - 1, min(count, most))]
 
 
 def load_tokenizer(text: str, name: str) -> "Tokenizer":

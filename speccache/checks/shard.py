@@ -1,4 +1,4 @@
-"""Every byte of one shard, held against its checksums, the Arrow structure and the value rules."""
+"""Checks every byte of one shard against its checksums, the Arrow structure and the value rules."""
 
 import contextlib
 import itertools
@@ -113,7 +113,7 @@ class ShardChecker:
 
     @cached_property
     def _float_fields(self) -> list[tuple[Column, list[Column]]]:
-        """Each field's columns, after one that has none of layer -1's exemptions."""
+        """Pairs each field's columns with a stand-in that has none of layer -1's exemptions."""
         floats = (c for c in self.columns.values() if c.field.kind == "float" and not c.ragged)
         groups = [list(group) for _, group in itertools.groupby(floats, lambda c: c.field.name)]
         return [(replace(columns[0], layer=None), columns) for columns in groups]
@@ -125,7 +125,7 @@ class ShardChecker:
             require_plain(file)
         except DamagedFileError:
             return False
-        # Outside the `try`: a failure to map the file is the machine's.
+        # Outside the `try`: a failure to map the file is not corruption.
         whole = pa.py_buffer(file.map())
         try:
             reader = open_arrow(whole)

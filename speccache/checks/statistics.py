@@ -1,4 +1,4 @@
-"""What a cache's samples are like, as plain JSON values. Tensors are read for a few rows only."""
+"""Statistics of a cache's samples, as plain JSON values. Only a few rows of tensors are read."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ OUTLIER = 10
 _MAX_LINE_BYTES = 1 << 16
 
 
-def survey(samples: Samples, first: Sequence[int] = ()) -> dict[str, Any]:
+def collect_statistics(samples: Samples, first: Sequence[int] = ()) -> dict[str, Any]:
     """`first` are samples to show before those spread over the cache."""
     samples.skipped = set(np.flatnonzero(samples.lengths == 0).tolist())
     any_sample = bool(samples.spread(1))
@@ -65,8 +65,8 @@ def _distribution(values: Array, *, whole: bool = False) -> dict[str, Any] | Non
 def _sources(samples: Samples) -> list[dict[str, Any]]:
     """The sources with the most samples, and the others as one whose name is None."""
     names = [name for name, _ in Counter(samples.sources).most_common(_MOST_SOURCES)]
-    places = {name: place for place, name in enumerate(names)}
-    groups = np.array([places.get(name, len(names)) for name in samples.sources], np.int64)
+    codes = {name: code for code, name in enumerate(names)}
+    groups = np.array([codes.get(name, len(names)) for name in samples.sources], np.int64)
     sums = (np.bincount(groups, weights) for weights in (None, samples.lengths, samples.supervised))
     return [
         {"source": name, "samples": int(count), "tokens": int(tokens), "supervised": int(marked)}
@@ -75,7 +75,7 @@ def _sources(samples: Samples) -> list[dict[str, Any]]:
 
 
 def _states(samples: Samples, name: str) -> dict[str, Any]:
-    """A sample's first token is told apart: as an attention sink, it dwarfs all others."""
+    """The first token is reported separately: as an attention sink, it dwarfs all others."""
     excerpts = read_excerpts(samples, _SAMPLES, _ROWS, [name])
     firsts = np.concatenate([samples.read(e.number, [name], 0, 1)[name] for e in excerpts])
     rows = np.concatenate([e.rows[name][e.positions > 0] for e in excerpts])
@@ -95,7 +95,7 @@ def _states(samples: Samples, name: str) -> dict[str, Any]:
 
 
 def _entropy(samples: Samples) -> dict[str, Any] | None:
-    """Of the rows that predict a supervised token: from the head, or else from the top-k rows."""
+    """The entropy of rows that predict a supervised token, from the head or else from top-k."""
     with samples.head() as head:
         head = head if samples.has_final_state else None
         if head is None and "topk_ids" not in samples.columns:
@@ -108,10 +108,10 @@ def _entropy(samples: Samples) -> dict[str, Any] | None:
             wanted = rows["loss_mask"][1:]
             if head is None:
                 wanted = wanted & np.isfinite(rows["topk_logprobs"][:-1, 0])
-            places = np.flatnonzero(wanted)
-            places = places[spread(len(places), _HEAD_ROWS)]
-            parts.append({name: values[places] for name, values in rows.items()})
-            following += rows["input_ids"][places + 1].tolist()
+            positions = np.flatnonzero(wanted)
+            positions = positions[spread(len(positions), _HEAD_ROWS)]
+            parts.append({name: values[positions] for name, values in rows.items()})
+            following += rows["input_ids"][positions + 1].tolist()
         if not following:
             return None
         rows = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -153,7 +153,7 @@ def _read_rejects(cache: Cache) -> Iterator[Reject]:
                 try:
                     yield Reject.model_validate_json(line)
                 except pydantic.ValidationError:
-                    raise DamagedFileError(file.name, "has a line that is no reject") from None
+                    raise DamagedFileError(file.name, "has a line that is not a reject") from None
 
 
 def _sample(samples: Samples, number: int, decoder: SpanDecoder) -> dict[str, Any]:

@@ -117,7 +117,7 @@ def _describe_plan(store: Store, plan: Plan | None) -> dict[str, Any]:
 def _describe_foreign(
     path: str | os.PathLike[str], declared: Declared, reporter: Reporter | None
 ) -> dict[str, Any]:
-    """Of its samples only tokens are read."""
+    """This reads only the samples' tokens and masks."""
     from speccache.foreign.reader import ForeignReader
 
     reader = ForeignReader(path, declared, reporter)

@@ -30,12 +30,12 @@ def validate(
     reporter: Reporter | None = None,
     **declared: Any,
 ) -> Validation:
-    """Check a cache's structure, checksums and values. Of an incomplete one, what is there.
+    """Check a cache's structure, checksums and values. An incomplete one is checked too.
 
     Args:
-        meaning: Also judge, from a few rows and the cached head, what the values mean.
+        meaning: Also check, from a few rows and the cached head, what the values mean.
         teacher: The model with which to recompute a few samples.
-        draft: The draft to hold against the cache, as for `check_fit`.
+        draft: The draft to check against the cache, as for `check_fit`.
         declared: What another tool's cache does not say, in the keywords of `Dataset`.
     """
     reporter = reporter or Reporter()

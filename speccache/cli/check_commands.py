@@ -11,7 +11,7 @@ from speccache.checks import compare, summary, validation
 from speccache.checks.result import Validation
 from speccache.checks.sample_text import inspect_sample
 from speccache.checks.samples import open_samples
-from speccache.checks.statistics import survey
+from speccache.checks.statistics import collect_statistics
 from speccache.checks.teacher.settings import Teacher
 from speccache.cli import page, views
 from speccache.cli.flags import (
@@ -159,7 +159,8 @@ def inspect(
             report["sample"] = inspect_sample(samples, sample)
             lines += views.sample(report["sample"])
         if file is not None:
-            report["survey"] = survey(samples, [] if sample is None else [sample % len(samples)])
+            first = [] if sample is None else [sample % len(samples)]
+            report["survey"] = collect_statistics(samples, first)
             file.write_text(page.render(report, report["survey"]), encoding="utf-8")
             report["html"], lines = str(file), [f"Wrote {file}"]
         terminal.result(report, lines)

@@ -13,7 +13,7 @@ from speccache.format.codec import Codec, RowError
 from speccache.format.fields import Column
 
 if TYPE_CHECKING:
-    from speccache.codecs.hidden import Chunk
+    from speccache.codecs.hidden import ParsedChunk
 
 #: A chunk's rows by column. A lossy codec overwrites them with what a reader will get.
 Values = Mapping[str, NDArray[Any]]
@@ -22,7 +22,7 @@ _INT8_ERROR = 0.005
 # Under a lossy codec, a shared block's mean and largest row error may be these multiples of the
 # codec's own.
 _SHARED_MEAN, _SHARED_MAX = 1.5, 4
-# To that comes what rounding alone leaves between two forwards of one prefix in other batches.
+# The error that rounding leaves between forwards of one prefix in different batches is added.
 _FORWARD_ERRORS = {"bfloat16": (0.025, 0.07), "float16": (0.003, 0.009), "float32": (0, 0)}
 
 
@@ -41,7 +41,7 @@ class ChunkEncoder:
     def encode(self, values: Values) -> Encoded:
         blocks: list[bytes | None] = []
         errors = {}
-        chunk: Chunk | None = None
+        chunk: ParsedChunk | None = None
         for column in self.columns:
             rows = values[column.name]
             if not column.hidden:
@@ -62,7 +62,7 @@ class ChunkEncoder:
         """Return None unless the earlier chunk's hidden states can stand for these."""
         blocks: list[bytes | None] = []
         errors, shared = {}, {}
-        chunk: Chunk | None = None
+        chunk: ParsedChunk | None = None
         for column in self.columns:
             rows = values[column.name]
             if not column.hidden:
@@ -85,7 +85,7 @@ class ChunkEncoder:
 
     def _may_share(self, column: Column, found: RowError) -> bool:
         error = self.codec.error if self.codec.name == "compact" else _INT8_ERROR
-        # Who asks for less error than int8's wants this very forward.
+        # A user who asks for less error than int8's gets no allowance for another forward's.
         mean, most = _FORWARD_ERRORS[column.field.dtype] if error >= _INT8_ERROR else (0, 0)
         mean, most = math.hypot(mean, _SHARED_MEAN * error), math.hypot(most, _SHARED_MAX * error)
         return found.mean <= mean and found.max <= most
@@ -97,8 +97,8 @@ class ChunkEncoder:
         return [first.ljust(column.least_block_bytes(len(rows)), b"\0"), *rest]
 
     def _decode(
-        self, column: Column, like: NDArray[Any], block: bytes, base: "Chunk | None"
-    ) -> tuple["Chunk", NDArray[Any]]:
+        self, column: Column, like: NDArray[Any], block: bytes, base: "ParsedChunk | None"
+    ) -> tuple["ParsedChunk", NDArray[Any]]:
         from speccache.codecs import hidden
 
         chunk = hidden.parse(self.codec.name, column.field, len(like), block, base)

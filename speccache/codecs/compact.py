@@ -31,7 +31,7 @@ def encode(
     """`base` has the levels of the same tokens in the column before."""
     # Rounding errs by the step over the root of 12.
     step = error * math.sqrt(12)
-    rows = ScaledRows.survey(field, values, _MOST_LEVEL * step)
+    rows = ScaledRows.measure(field, values, _MOST_LEVEL * step)
     step_bits, steps = to_bfloat16(rows.scales * step)
     levels = np.rint(rows.values * reciprocal(steps)[:, None]).astype(np.int16)
     base = np.zeros_like(levels) if base is None else base
@@ -95,7 +95,7 @@ def _group(codes: NDArray[np.int8], classes: NDArray[np.uint8]) -> list[NDArray[
     return np.split(ordered, cuts[1:])
 
 
-class Chunk(NamedTuple):
+class CompactChunk(NamedTuple):
     dtype: str
     levels: NDArray[np.int16]
     #: The block's first section, which starts with the planes of the steps.
@@ -103,20 +103,20 @@ class Chunk(NamedTuple):
     exact: Scattered
 
     @staticmethod
-    def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "Chunk":
+    def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "CompactChunk":
         width = field.shape[0]
         side = block.section(1, (3 + 2 * REFERENCES) * tokens + 2)[0]
-        places = np.empty(tokens + 2, np.int64)
-        coded = decode_loops.place_rows(side, places)
+        offsets = np.empty(tokens + 2, np.int64)
+        coded = decode_loops.place_rows(side, offsets)
         if coded < 0:
             raise BlockError("refers to a row before its chunk")
         codes = block.section(coded, width).view(np.int8)
         extras = Scattered.parse(block, np.int16, (tokens + 2) * width)
         levels = np.empty((tokens, width), np.int16)
-        below = base.levels if isinstance(base, Chunk) else np.zeros(levels.shape, np.int16)
-        decode_loops.predict_levels(side, places, codes, *extras, below, levels)
-        exact = Scattered.parse(block, field.carrier.type, tokens * width)
-        return Chunk(field.dtype, levels, side, exact)
+        below = base.levels if isinstance(base, CompactChunk) else np.zeros(levels.shape, np.int16)
+        decode_loops.predict_levels(side, offsets, codes, *extras, below, levels)
+        exact = Scattered.parse(block, field.storage_dtype.type, tokens * width)
+        return CompactChunk(field.dtype, levels, side, exact)
 
     def write(self, first: int, out: NDArray[Any]) -> None:
         words = out.view(np.uint16)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from speccache.format.codec import INT8_GROUP
 
 if TYPE_CHECKING:
-    from speccache.codecs.int8 import Chunk
+    from speccache.codecs.int8 import Int8Chunk
 
 #: Given a name, a shape and a dtype, makes a host tensor and shows its memory as an array.
 Allocate = Callable[[str, Sequence[int], torch.dtype], tuple[torch.Tensor, NDArray[Any]]]
@@ -36,7 +36,7 @@ class Codes:
     def __getitem__(self, tokens: slice) -> "CodeRows":
         return CodeRows(self, tokens.start, tokens.stop - tokens.start)
 
-    def put(self, layer: int, start: int, count: int, chunk: "Chunk") -> None:
+    def put(self, layer: int, start: int, count: int, chunk: "Int8Chunk") -> None:
         """Take a chunk's first `count` rows, as the tokens from `start` on."""
         _, tokens, width = self._codes.shape
         rows = slice(start, start + count)
@@ -85,7 +85,7 @@ class Codes:
 
 @dataclass(frozen=True)
 class CodeRows:
-    """A sample's place in `Codes`, which a reader fills in place of an array."""
+    """A sample's rows in `Codes`, which a reader fills instead of an array."""
 
     codes: Codes
     start: int

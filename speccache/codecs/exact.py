@@ -25,13 +25,17 @@ def encode(column: Column, values: NDArray[Any], filled: NDArray[np.bool_] | Non
 def decode(column: Column, tokens: int, blocks: Sequence[Bytes]) -> NDArray[Any]:
     field = column.field
     if not column.ragged:
-        return _values(blocks[0], column.carrier, tokens * field.width).reshape(-1, *field.shape)
+        return _values(blocks[0], column.storage_dtype, tokens * field.width).reshape(
+            -1, *field.shape
+        )
     counts = _values(blocks[0], _COUNT, tokens)
     if counts.max() > field.width:
         raise BlockError("has a row with more slots than the field")
-    rows = np.full((tokens, field.width), -np.inf if field.kind == "float" else 0, column.carrier)
+    rows = np.full(
+        (tokens, field.width), -np.inf if field.kind == "float" else 0, column.storage_dtype
+    )
     filled = np.arange(field.width) < counts[:, None]
-    rows[filled] = _values(blocks[1], column.carrier, int(counts.sum()))
+    rows[filled] = _values(blocks[1], column.storage_dtype, int(counts.sum()))
     return rows
 
 

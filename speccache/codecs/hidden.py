@@ -17,29 +17,31 @@ from speccache.format.hashing import Bytes
 np.empty(30 << 20, np.uint8)
 
 
-class Chunk(Protocol):
+class ParsedChunk(Protocol):
     """A block, taken apart and checked."""
 
     def write(self, first: int, out: NDArray[Any]) -> None:
         """Fill `out`, whose rows are contiguous, with the rows from `first` on."""
 
 
-_PARSERS: dict[str, Callable[[Field, int, BlockReader, Chunk | None], Chunk]] = {
-    "lossless": lossless.Chunk.parse,
-    "int8": int8.Chunk.parse,
-    "compact": compact.Chunk.parse,
+_PARSERS: dict[str, Callable[[Field, int, BlockReader, ParsedChunk | None], ParsedChunk]] = {
+    "lossless": lossless.LosslessChunk.parse,
+    "int8": int8.Int8Chunk.parse,
+    "compact": compact.CompactChunk.parse,
 }
 
 
-def encode(codec: Codec, field: Field, values: NDArray[Any], base: Chunk | None) -> bytes:
+def encode(codec: Codec, field: Field, values: NDArray[Any], base: ParsedChunk | None) -> bytes:
     """`base` is the same tokens' chunk in the column's base."""
     if codec.name == "compact":
-        levels = base.levels if isinstance(base, compact.Chunk) else None
+        levels = base.levels if isinstance(base, compact.CompactChunk) else None
         return compact.encode(field, values, codec.error, levels)
     return int8.encode(field, values) if codec.name == "int8" else lossless.encode(values)
 
 
-def parse(codec: str, field: Field, tokens: int, block: Bytes, base: Chunk | None) -> Chunk:
+def parse(
+    codec: str, field: Field, tokens: int, block: Bytes, base: ParsedChunk | None
+) -> ParsedChunk:
     reader = BlockReader(block)
     chunk = _PARSERS[codec](field, tokens, reader, base)
     reader.finish()

@@ -24,7 +24,7 @@ _TINY, _HUGE = 2.0**-16, 2.0**24
 
 
 def encode(field: Field, values: NDArray[Any]) -> bytes:
-    rows = ScaledRows.survey(field, values, _HUGE)
+    rows = ScaledRows.measure(field, values, _HUGE)
     (tokens, width), groups = values.shape, -(-values.shape[1] // INT8_GROUP)
     scale_bits, scales = to_bfloat16(rows.scales[:, None])
     scaled = rows.values * reciprocal(scales)
@@ -60,7 +60,7 @@ def encode(field: Field, values: NDArray[Any]) -> bytes:
     return plain(mean_bits, spread_bits, by_row, codes.astype(np.int8)) + rows.exact_list()
 
 
-class Chunk(NamedTuple):
+class Int8Chunk(NamedTuple):
     dtype: str
     #: The means and the spreads, as bfloat16.
     by_channel: NDArray[np.uint16]
@@ -70,14 +70,14 @@ class Chunk(NamedTuple):
     exact: Scattered
 
     @staticmethod
-    def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "Chunk":
+    def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "Int8Chunk":
         width = field.shape[0]
-        return Chunk(
+        return Int8Chunk(
             field.dtype,
             block.array(np.uint16, 2, width),
             block.array(np.uint16, tokens, 1 + -(-width // INT8_GROUP)),
             block.array(np.int8, tokens, width),
-            Scattered.parse(block, field.carrier.type, tokens * width),
+            Scattered.parse(block, field.storage_dtype.type, tokens * width),
         )
 
     def write(self, first: int, out: NDArray[Any]) -> None:

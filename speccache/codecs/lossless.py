@@ -32,15 +32,15 @@ def encode(values: NDArray[Any]) -> bytes:
     )
 
 
-class Chunk(NamedTuple):
+class LosslessChunk(NamedTuple):
     offsets: NDArray[np.uint8]
     high: NDArray[np.uint8]
     lower: NDArray[np.uint8]
 
     @staticmethod
-    def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "Chunk":
+    def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "LosslessChunk":
         width, planes = field.shape[0], 3 if field.dtype == "float32" else 1
-        return Chunk(
+        return LosslessChunk(
             block.section(1, width + tokens)[0],
             block.section(tokens, width),
             block.section(planes * tokens, width).reshape(planes, tokens, width),

@@ -34,7 +34,7 @@ class ScaledRows:
     exact: NDArray[np.bool_]
 
     @staticmethod
-    def survey(field: Field, stored: NDArray[Any], most: float) -> "ScaledRows":
+    def measure(field: Field, stored: NDArray[Any], most: float) -> "ScaledRows":
         """Mark as exact what is over `most` times its row's scale, or cannot be rounded safely."""
         values = to_float32(field, stored)
         sizes = np.empty((3, len(values)))

@@ -12,7 +12,7 @@ _NO_POSITIONS = np.empty(0, np.int64)
 
 
 class Scattered(NamedTuple):
-    #: They rise.
+    #: In ascending order.
     positions: NDArray[np.int64]
     values: NDArray[Any]
 

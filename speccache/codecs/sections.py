@@ -22,7 +22,7 @@ _LEAST_SAVING = 32
 
 
 class BlockError(Exception):
-    """The bytes are no block of this codec. The text goes on from the column's name."""
+    """The block is corrupt. The message is written to follow the column's name."""
 
 
 class _Contexts(threading.local):

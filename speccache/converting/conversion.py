@@ -48,7 +48,7 @@ class Conversion:
         return np.array_equal(self.samples, np.arange(len(self.reader)))
 
     def identify(self) -> dict[str, JsonValue]:
-        """Return what tells this selection from any other, wherever the source lies."""
+        """Return what identifies the chosen samples, wherever the source lies."""
         reader = self.reader
         identity: dict[str, JsonValue] = {
             "format": reader.format,

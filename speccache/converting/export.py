@@ -20,11 +20,11 @@ from speccache.reading.identity import joint_identity, joint_origin
 
 @dataclass(frozen=True)
 class Part:
-    """One file of an export. Its stream can seek, and the file appears whole or not at all."""
+    """One file of an export. Its stream can seek, and the file is published atomically."""
 
     path: str
     write: Callable[[BinaryIO], object]
-    #: Of the samples that it holds.
+    #: The tokens of the samples that it holds.
     tokens: int = 0
 
 
@@ -64,7 +64,7 @@ class ExportSource:
         return len(self._samples)
 
     def refuse(self, reason: str) -> PreflightError:
-        """Return the error to raise. `reason` goes on from the format's name."""
+        """Return the error to raise. `reason` follows the format's name in the message."""
         return PreflightError(f"--to {self.to} {reason}")
 
     def take(self, *names: str, layers: Sequence[Layer] | None = None) -> None:
@@ -90,8 +90,8 @@ class ExportSource:
             fields = {name: self.field(name) for name in values}
             columns, manifest = columns_of(fields.values()), self.manifest
             stored = stored_columns(values, fields)
-            for fault in find_invalid_values(stored, columns, manifest.target, manifest.tokenizer):
-                raise DamagedCacheError(f"Sample {number} ({self.ids[sample]!r}) has {fault}.")
+            for cause in find_invalid_values(stored, columns, manifest.target, manifest.tokenizer):
+                raise DamagedCacheError(f"Sample {number} ({self.ids[sample]!r}) has {cause}.")
         self.on_read(len(values["input_ids"]))
         return values
 
@@ -113,7 +113,7 @@ class ExportSource:
 
 
 class Export(ABC):
-    """Making one checks the source, calls its `take`, and writes nothing."""
+    """The constructor checks the source, calls its `take`, and writes nothing."""
 
     #: The members of ExportOptions, beside `pad_id`, that this format reads.
     options: ClassVar[tuple[str, ...]] = ()
@@ -140,5 +140,5 @@ class Export(ABC):
     def planned_bytes(self) -> int:
         """About how much room the export takes."""
         fields = map(self.source.field, self.source.dataset.fields)
-        row = sum(f.width * f.carrier.itemsize * len(f.layers or [None]) for f in fields)
+        row = sum(f.width * f.storage_dtype.itemsize * len(f.layers or [None]) for f in fields)
         return row * self.tokens

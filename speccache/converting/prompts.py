@@ -1,4 +1,4 @@
-"""A cache's samples as the prompts of a new one."""
+"""Presents a cache's samples as the prompts of a new cache."""
 
 from collections.abc import Iterator, Mapping
 
@@ -57,7 +57,7 @@ class SelectedPrompts(PromptSource):
                 attributes = attributes | {NUMBER: number}
             else:
                 limit.reject(Reject(id=name, reason=UNREADABLE, detail=damage))
-                # The Writer rejects it later, so that one limit covers damage found now and then.
+                # It is rejected in its turn, so that one limit covers early and late damage.
                 ids, mask, attributes = np.zeros(1, np.int64), np.zeros(1, bool), {DAMAGE: damage}
             yield Prompt(name, ids, mask, source=source, attributes=attributes)
             reporter.progress("read tokens", done, len(samples), "samples")
@@ -88,7 +88,7 @@ def too_damaged(limit: RejectLimit) -> DamagedCacheError:
 
 
 def cause_of(error: DamagedCacheError) -> str:
-    """Return the file and the fault, without the folder's path and the remedy."""
+    """Return the file and the cause, without the folder's path and the remedy."""
     return plain(str(error.__cause__ or error.__context__ or error))
 
 

@@ -1,4 +1,4 @@
-"""Converting to another tool's format: a file at a time, each whole or absent."""
+"""Converts to another tool's format, a file at a time. Each file is published atomically."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""The lengths of another tool's samples, which most formats tell only by being read."""
+"""Counts the tokens of another tool's samples, which most formats reveal only when read."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ def count_lengths(
     if counts is None or counts.shape != shape:
         counts = scan()
     elif not scan.cache_info().currsize:
-        # A failure to read may have passed since.
+        # A sample that could not be read when the counts were saved may be readable now.
         counts = _scan(cache, read_mask, counts)
     if lost := np.count_nonzero(counts[0] == 0):
         folder.reporter.warn(

@@ -1,4 +1,4 @@
-"""What the user says of another tool's cache, where its files do not."""
+"""What the user declares about another tool's cache, where its files do not say."""
 
 import dataclasses
 import numbers
@@ -50,7 +50,7 @@ class Declared:
         return cls(**given)
 
     def keywords(self) -> dict[str, Any]:
-        """Return what was said, as keywords for `Dataset` or `parse`."""
+        """Return the declared values, as keywords for `Dataset` or `parse`."""
         return {
             field.name: value
             for field in dataclasses.fields(self)

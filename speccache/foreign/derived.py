@@ -1,4 +1,4 @@
-"""Work that many ranks need and one does, with no barrier and no timeout."""
+"""Builds a folder that many ranks need in one of them, with no barrier and no timeout."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _LONGEST_PAUSE = 1.0
 
 
 def derive_once(target: Path, build: Callable[[Path], None], reporter: Reporter) -> None:
-    """See that the folder `target` exists. It appears whole or not at all.
+    """Build the folder `target` unless it exists. It appears by an atomic rename.
 
     The lock only saves work. It dies with its holder, so a waiting process then takes over.
     """
@@ -44,7 +44,7 @@ def derive_once(target: Path, build: Callable[[Path], None], reporter: Reporter)
         if isinstance(error, SpeccacheError):
             raise
         raise StorageError(
-            f"Could not write {target}: {error}. Mend that, or give a writable folder with room "
+            f"Could not write {target}: {error}. Fix that, or give a writable folder with room "
             "as --local-cache (local_cache= in Python)."
         ) from error
 

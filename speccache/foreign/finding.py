@@ -1,4 +1,4 @@
-"""Telling whose cache a folder holds, and opening another tool's."""
+"""Detects which tool wrote the cache in a folder, and opens another tool's cache."""
 
 import dataclasses
 import itertools
@@ -45,7 +45,7 @@ def format_named(name: str, flag: str) -> ForeignFormat[Any]:
 
 
 def is_foreign(path: str | os.PathLike[str], declared: Declared | None = None) -> bool:
-    """Whether a folder is another tool's to read. For one of ours, no plug-in is imported."""
+    """Whether a folder holds another tool's cache. For one of ours, no plug-in is imported."""
     declared = declared or Declared()
     named = declared.source_format not in (None, OURS)
     if is_url(os.fspath(path)):

@@ -89,4 +89,4 @@ class ForeignFolder:
 
 def _numeric_order(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    return [int(part) if n % 2 else part for n, part in enumerate(parts)], name

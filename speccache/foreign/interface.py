@@ -24,7 +24,7 @@ AnyExport = TypeVar("AnyExport")
 
 
 class ForeignCache(ABC):
-    """Another tool's cache in our meaning. Making one should read little, and threads share it."""
+    """Another tool's cache, in our fields. Its constructor should read little. Threads share it."""
 
     #: What a sample has beside `input_ids` and `loss_mask`.
     fields: Sequence[Field]

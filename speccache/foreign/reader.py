@@ -1,4 +1,4 @@
-"""Another tool's cache behind a Dataset. What its plug-in returns is held against its fields."""
+"""Reads another tool's cache for a Dataset, and checks what its plug-in returns."""
 
 import contextlib
 import dataclasses
@@ -65,7 +65,7 @@ class ForeignReader(Reader):
 
     @cached_property
     def manifest(self) -> Manifest:  # type: ignore[override]
-        """As far as the files allow. It lists no shard and no file."""
+        """A manifest of what the files state. It lists no shard and no file."""
         totals = Totals(
             samples=len(self),
             tokens=int(self.lengths().sum()),
@@ -95,7 +95,7 @@ class ForeignReader(Reader):
 
     @cached_property
     def digest(self) -> str:  # type: ignore[override]
-        """Of the fields, ids and file sizes. One of the values would take reading them all."""
+        """A hash of the fields, ids and file sizes. Hashing the values would read them all."""
         meaning = canonical_json([field_meaning(field) for field in self.fields])
         return checksum(meaning, ascii([list(self.cache.ids), self.sizes]).encode())
 
@@ -186,7 +186,7 @@ class ForeignReader(Reader):
             with explaining_lack_of_memory(f"{self.name}/{file}"):
                 given = self.cache.read(index, names, tokens)
         except (FileNotFoundError, IsADirectoryError):
-            # Some libraries say so of any file that they cannot open.
+            # Some libraries raise these for any file that they cannot open.
             if (self.folder.path / file).is_file():
                 raise
             raise DamagedFileError(file, "is missing") from None

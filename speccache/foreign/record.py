@@ -1,4 +1,4 @@
-"""The hidden file that `speccache convert` leaves in an export. Other tools pass it over."""
+"""The hidden file that `speccache convert` leaves in an export. Other tools ignore it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Holding tensors that no Writer has seen against the rules for a cache's values."""
+"""Checks tensors that no Writer has seen against the rules for a cache's values."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def stored_columns(
     for name, tensor in sample.items():
         field, values = fields[name], as_array(tensor)
         if field.kind != "integer":
-            values = values.astype(field.carrier, copy=False)
+            values = values.astype(field.storage_dtype, copy=False)
         if field.layers is None:
             columns[name] = np.ascontiguousarray(values)
         for slot, layer in enumerate(field.layers or ()):
@@ -38,5 +38,5 @@ def find_invalid_values(
 ) -> Iterator[str]:
     limit = target.vocab_size if target else tokenizer.size if tokenizer else 1 << 32
     for name, rows in values.items():
-        if fault := find_invalid_value(columns[name], rows, limit):
-            yield f"{fault.reason} ({fault.place})"
+        if invalid := find_invalid_value(columns[name], rows, limit):
+            yield f"{invalid.reason} ({invalid.place})"

@@ -35,7 +35,7 @@ INDEX_SCHEMA = pa.schema(
 
 
 def value_type(column: Column) -> pa.DataType:
-    return pa.from_numpy_dtype(column.field.carrier)
+    return pa.from_numpy_dtype(column.field.storage_dtype)
 
 
 def column_type(column: Column) -> pa.DataType:
@@ -73,7 +73,7 @@ def chunk_spans(
     for column in columns:
         if column.field.ragged:
             ends = np.frombuffer(buffers[column.part], np.int32)
-            item_bytes = column.field.carrier.itemsize
+            item_bytes = column.field.storage_dtype.itemsize
             yield 4 * first, 4 * (tokens + 1)
             low, high = int(ends[first]), int(ends[first + tokens])
             yield low * item_bytes, (high - low) * item_bytes

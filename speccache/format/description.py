@@ -66,6 +66,6 @@ class Reject(Model):
     line: Count | None = Field(default=None, description="From 1; the row, in a file of rows.")
 
     def __str__(self) -> str:
-        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        name = f"{self.id} ({place})" if place and place != self.id else self.id
+        location = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        name = f"{self.id} ({location})" if location and location != self.id else self.id
         return f"{name}: {self.reason}" + (f" ({self.detail})" if self.detail else "")

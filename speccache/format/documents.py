@@ -202,9 +202,9 @@ def require_known_codec(codec: Codec, file: str) -> None:
 
 
 def first_validation_error(error: pydantic.ValidationError) -> str:
-    fault = error.errors()[0]
-    place = ".".join(str(part) for part in fault["loc"])
-    return (f"{place}: " if place else "") + fault["msg"].removeprefix("Value error, ")
+    first = error.errors()[0]
+    location = ".".join(str(part) for part in first["loc"])
+    return (f"{location}: " if location else "") + first["msg"].removeprefix("Value error, ")
 
 
 def _name_unknown(members: Any) -> str | None:

@@ -130,8 +130,8 @@ class Field(Model):
                 try:
                     pydantic.TypeAdapter(kind).validate_python(self.attributes[name], strict=True)
                 except pydantic.ValidationError as error:
-                    fault = error.errors()[0]["msg"]
-                    raise ValueError(f"the attribute {name} of {self.name}: {fault}") from None
+                    cause = error.errors()[0]["msg"]
+                    raise ValueError(f"the attribute {name} of {self.name}: {cause}") from None
         moe_layers = self.attributes.get("moe_layers") if self.name == "routed_experts" else None
         if isinstance(moe_layers, list) and len(moe_layers) != self.shape[0]:
             raise ValueError(f"moe_layers must name {self.shape[0]} layers, one for each entry")
@@ -156,7 +156,7 @@ class Column:
     #: The column from which `compact` predicts this one.
     base: "Column | None" = None
 
-    # Kept, since a reader asks for these at every block.
+    # These are cached, since a reader asks for them at every block.
 
     @cached_property
     def ragged(self) -> bool:
@@ -167,13 +167,13 @@ class Column:
         return self.field.name in HIDDEN_FIELDS
 
     @cached_property
-    def carrier(self) -> np.dtype[Any]:
-        return self.field.carrier
+    def storage_dtype(self) -> np.dtype[Any]:
+        return self.field.storage_dtype
 
     @cached_property
     def token_bytes(self) -> int:
         """Bytes for one token with every slot filled."""
-        return self.field.width * self.field.carrier.itemsize + 4 * self.field.ragged
+        return self.field.width * self.field.storage_dtype.itemsize + 4 * self.field.ragged
 
     def least_block_bytes(self, tokens: int) -> int:
         """Of a chunk's first part, under any codec but `raw`."""
@@ -192,7 +192,8 @@ def columns_of(fields: Iterable[Field]) -> dict[str, Column]:
                 is_hidden = field.name in HIDDEN_FIELDS
                 base = hidden[-1] if is_hidden and len(hidden) % _CHAIN_COLUMNS else None
                 columns[name] = Column(name, field, layer, part, base)
-                hidden += [columns[name]] * is_hidden
+                if is_hidden:
+                    hidden.append(columns[name])
                 part += 2 if field.ragged else 1
     return columns
 
@@ -202,10 +203,8 @@ def count_parts(columns: Iterable[Column]) -> int:
 
 
 def in_standard_order(fields: Iterable[Field]) -> tuple[Field, ...]:
-    places = {name: place for place, name in enumerate(_STANDARD)}
-    return tuple(
-        sorted(fields, key=lambda field: (places.get(field.name, len(places)), field.name))
-    )
+    ranks = {name: rank for rank, name in enumerate(_STANDARD)}
+    return tuple(sorted(fields, key=lambda field: (ranks.get(field.name, len(ranks)), field.name)))
 
 
 def check_field_set(fields: tuple[Field, ...]) -> tuple[Field, ...]:

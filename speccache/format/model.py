@@ -28,7 +28,7 @@ _FROM_FILE = object()
 
 
 def _require_plain(members: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    """Into a JsonValue, pydantic lets NaN from a file, and lone surrogates from a caller."""
+    """Refuse NaN and lone surrogates, both of which pydantic accepts in a JsonValue."""
     if members:
         json.dumps(members, allow_nan=False, ensure_ascii=False).encode()
     return members
@@ -71,7 +71,7 @@ def _required(model: type[Model]) -> frozenset[str]:
 
 
 def _failing_fast(schema: Any) -> Any:
-    """Stop at a list's first fault: an error for each of millions would fill the memory."""
+    """Stop at a list's first error: one for each of millions of items would fill the memory."""
     if isinstance(schema, dict) and schema.get("type") in ("tuple", "list", "dict"):
         schema["fail_fast"] = True
     if isinstance(schema, dict | list):

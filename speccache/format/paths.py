@@ -11,7 +11,7 @@ SHARDS = "shards"
 PREPARED = "prepared"
 RUNS = "runs"
 STAGING = "runs/staging"
-#: A repair's work in progress. It goes when the cache is sound again.
+#: A repair's work in progress. It is removed when the cache is valid again.
 REPAIR = "runs/repair"
 #: The manifest, while a repair has withdrawn it.
 WITHDRAWN = "runs/repair/manifest.json"

@@ -27,7 +27,7 @@ class InvalidValue:
 def find_invalid_value(
     column: Column, values: NDArray[Any], vocab_size: int | None
 ) -> InvalidValue | None:
-    """Check one sample's values in one column, given in the dtype that carries them."""
+    """Check one sample's values in one column, given in their storage dtype."""
     field = column.field
     rows = values.reshape(len(values), -1)
     checks: list[tuple[str, NDArray[np.bool_] | None]] = []
@@ -77,7 +77,7 @@ def _not_finite(field: Field, rows: NDArray[Any]) -> NDArray[np.bool_] | None:
 
 
 def _dead_rows(column: Column, rows: NDArray[Any]) -> list[tuple[str, NDArray[np.bool_] | None]]:
-    # Hardly a live row starts with three values of one magnitude. The shift drops the sign.
+    # A real state hardly ever starts with three values of one magnitude. The shift drops the sign.
     if rows.shape[1] >= 3:
         bits = rows.view(f"u{rows.itemsize}")
         first = bits[:, 0]

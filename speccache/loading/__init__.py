@@ -1,1 +1,1 @@
-"""From caches to a trainer's batches: which samples, in what order, in whose memory."""
+"""Turns caches into a trainer's batches: the order of samples, prefetching and memory."""

@@ -1,4 +1,4 @@
-"""Reading samples into the places that `collate` and `pack` give them, ahead of the trainer."""
+"""Prefetches batches, reading each sample straight to where `collate` or `pack` would put it."""
 
 import itertools
 import math
@@ -34,27 +34,30 @@ class Assembler:
     destination: Destination
     #: Rows are padded to at least this many tokens.
     min_width: int = 0
-    #: Given the fields and the samples' lengths, makes the batch in place of `collate` or `pack`.
+    #: Given the fields and the samples' lengths, makes the batch instead of `collate` or `pack`.
     arrange: Callable[[dict[str, torch.Tensor], list[int]], dict[str, torch.Tensor]] | None = None
     skipper: Skipper | None = None
 
     def prefetch(
         self, steps: Iterable[tuple[Numbers, int]], *, ahead: int, threads: int
     ) -> Generator[tuple[dict[str, torch.Tensor], int], None, None]:
-        """Yield each step's batch with its place. A fault is raised at the step that has it."""
+        """Yield each step's batch with its position. An error is raised at its own step.
+
+        At most `ahead` batches are in flight, which is the backpressure on the reading threads.
+        """
         with Readers(threads) as readers:
             started = (
-                (readers.submit(partial(self._deliver, samples, readers.share)), samples, place)
-                for samples, place in steps
+                (readers.submit(partial(self._deliver, samples, readers.share)), samples, position)
+                for samples, position in steps
             )
             pending = deque(itertools.islice(started, ahead))
             while pending:
-                task, samples, place = pending.popleft()
+                task, samples, position = pending.popleft()
                 delivery = task.result()
                 if self.skipper is not None:
                     self.skipper.count(samples)
                 pending.extend(itertools.islice(started, 1))
-                yield delivery.receive(), place
+                yield delivery.receive(), position
 
     def _deliver(self, samples: Numbers, share: Share) -> Delivery:
         try:
@@ -105,9 +108,9 @@ class Assembler:
         damaged: dict[int, DamagedCacheError] = {}
 
         def fill(sample: int, start: int, length: int, span: int) -> None:
-            places = {name: rows[start : start + length] for name, rows in (tokens | coded).items()}
+            out = {name: rows[start : start + length] for name, rows in (tokens | coded).items()}
             try:
-                self.caches.read_into(sample, places, share)
+                self.caches.read_into(sample, out, share)
             except DamagedCacheError as error:
                 damaged[sample] = error
             if span > length:
@@ -133,7 +136,7 @@ class Assembler:
 
     @cached_property
     def _keys_as_codes(self) -> set[str]:
-        """Those that the device decodes."""
+        """The keys that the device decodes."""
         return self.caches.coded_keys if self.destination.decodes and not self.arrange else set()
 
     def _empty(

@@ -1,4 +1,4 @@
-"""Several caches as one run of samples."""
+"""Presents several caches as one sequence of samples."""
 
 import bisect
 import importlib
@@ -33,7 +33,7 @@ class Caches:
             _require_all_alike(self._datasets)
         codecs = {shard.codec.name for one in self._datasets for shard in one.manifest.shards}
         if codecs - {"raw"}:
-            # Now, and not in a reading thread: a child forked meanwhile would wait for that import.
+            # Import it now: a child forked while a reading thread imports it would wait forever.
             importlib.import_module("speccache.codecs.hidden")
         self._starts = list(itertools.accumulate(map(len, self._datasets), initial=0))
         self.lengths = np.concatenate([dataset.lengths for dataset in self._datasets])
@@ -81,7 +81,7 @@ def _require_all_alike(datasets: Sequence[Dataset]) -> None:
         name = joint_origin(dataset.manifest).get("model")
         this = _Described(dataset, _teacher(dataset), _keys(dataset), name)
         kind = (frozenset(this.teacher), bool(name))
-        # Caches of equal weights may differ in their heads, so a new kind meets every cache.
+        # Caches of equal weights may differ in their heads, so a new kind is compared with all.
         for earlier in firsts.values() if kind in firsts else seen:
             _require_alike(earlier, this)
         firsts.setdefault(kind, this)

@@ -142,7 +142,7 @@ class Loader:
         # More threads than cores only queue for the GIL, and more batches spill the CPU's cache.
         self._threads = threads or min(_MAX_DEFAULT_THREADS, max(2, available_cores()))
         self._prefetch = prefetch or self._threads + 1
-        #: All that decides an epoch's order, without which a place in it means nothing.
+        #: All that decides an epoch's order, without which a position in it means nothing.
         self._order_settings: dict[str, Any] = {
             "caches": self._caches.digests,
             "seed": self._seed,
@@ -184,7 +184,7 @@ class Loader:
         return dict(sorted(self._damaged.copy().items()))
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. A place loaded for that same epoch is kept."""
+        """Choose the next pass's epoch. A position loaded for that same epoch is kept."""
         require_whole(0, epoch=epoch)
         self._go_to(int(epoch), self._start if epoch == self._epoch else 0)
 
@@ -200,10 +200,10 @@ class Loader:
         return len(self._schedule(0))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Start the epoch, from its beginning or from the place that was loaded."""
+        """Start the epoch, from its beginning or from the position that was loaded."""
         self._require_own_share()
         # The last pass may have been given its last batch, and never asked for another.
-        if self._start < self._place == self._samples:
+        if self._start < self._position == self._samples:
             self._go_to(self._epoch + 1, 0)
         else:
             self._go_to(self._epoch, self._start)
@@ -232,16 +232,16 @@ class Loader:
         return self._follow(batches, self._current_pass, os.getpid())
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as plain JSON. It is equal on all ranks."""
+        """The position after the last batch handed out, as plain JSON. It is equal on all ranks."""
         return {
             "version": _STATE_VERSION,
             "epoch": self._epoch,
-            "samples_done": self._place,
+            "samples_done": self._position,
             "order": copy.deepcopy(self._order_settings),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved place, on any number of ranks."""
+        """Resume from a saved position, on any number of ranks."""
         keys = ("version", "epoch", "samples_done", "order")
         if (
             not isinstance(state, Mapping)
@@ -258,8 +258,8 @@ class Loader:
             if saved.get(name) != ours.get(name)
         ]:
             raise UsageError(
-                f"The state is a place in another order of samples: {'; '.join(changes)}. Make the "
-                "Loader as it was, or start an epoch afresh with set_epoch instead."
+                f"The state is a position in another order of samples: {'; '.join(changes)}. Make "
+                "the Loader as it was, or start an epoch afresh with set_epoch instead."
             )
         require_whole(0, epoch=state["epoch"], samples_done=state["samples_done"])
         if state["samples_done"] > self._samples:
@@ -277,14 +277,14 @@ class Loader:
     ) -> Iterator[dict[str, Any]]:
         with contextlib.closing(batches):
             _require_process(pid)
-            for batch, place in batches:
+            for batch, position in batches:
                 if this_pass is not self._current_pass:
                     raise UsageError(
                         "This pass over the Loader was ended by a newer one, or by set_epoch or "
                         "load_state_dict. Iterate again, or make a Loader for each pass."
                     )
                 finished = self._layout.finish(batch) if self._layout else batch
-                self._place = place
+                self._position = position
                 yield finished
                 _require_process(pid)
         if this_pass is self._current_pass:
@@ -308,13 +308,13 @@ class Loader:
                 "ahead in threads, so iterate it directly, or give the DataLoader num_workers=0."
             )
 
-    def _go_to(self, epoch: int, place: int) -> None:
+    def _go_to(self, epoch: int, position: int) -> None:
         self._epoch = epoch
-        self._start = self._place = place
+        self._start = self._position = position
         self._current_pass: object = object()
 
     def _rank(self) -> Rank:
-        # Not kept: the process group may be made after the Loader.
+        # This is not cached, since the process group may be made after the Loader.
         rank = self._given_rank or Rank.find()
         if self._given_rank is None and rank.world_size > 1 and (self._cp_size or 1) > 1:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""Memory for batches, and their way to a device."""
+"""Allocates the memory of batches, and copies them to a device."""
 
 import contextlib
 import functools

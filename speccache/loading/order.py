@@ -1,4 +1,4 @@
-"""An epoch's samples in order. Nothing here depends on the number of ranks."""
+"""Computes an epoch's deterministic order of samples. It does not depend on the number of ranks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _MAX_EPOCH_SAMPLES = 2**31
 
 
 def permutation(count: int, *key: object) -> Numbers:
-    """Sort by SplitMix64 hashes: unlike a generator's order, that outlasts numpy's versions."""
+    """Sort by SplitMix64 hashes. Unlike a generator, that is the same in every numpy version."""
     start = xxhash.xxh3_64_intdigest(":".join(map(str, key)).encode())
     hashes = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(start)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -43,7 +43,7 @@ class Mixture:
             if limit is None
             else np.sort(permutation(count, seed, "limit")[:limit])
         )
-        #: For each weighted source: its weight, and its places in `_kept`, shuffled once.
+        #: For each weighted source: its weight, and its indices in `_kept`, shuffled once.
         self._weighted: list[tuple[float, Numbers]] = []
         if not weights:
             return
@@ -57,9 +57,11 @@ class Mixture:
                     f"`weights` names the source {name!r}, which no sample has. "
                     f"The sources are: {name_some(map(repr, codes), 16)}."
                 )
-            places = by_source[starts[codes[name]] : starts[codes[name] + 1]]
-            self._weighted.append((weight, places[permutation(len(places), seed, "source", name)]))
-        if sum(weight * len(places) for weight, places in self._weighted) > _MAX_EPOCH_SAMPLES:
+            indices = by_source[starts[codes[name]] : starts[codes[name] + 1]]
+            self._weighted.append(
+                (weight, indices[permutation(len(indices), seed, "source", name)])
+            )
+        if sum(weight * len(indices) for weight, indices in self._weighted) > _MAX_EPOCH_SAMPLES:
             raise UsageError(
                 f"These `weights` make an epoch of over {_MAX_EPOCH_SAMPLES:,} samples. A weight "
                 "is how often an epoch holds each sample of a source, so scale them all down."
@@ -69,12 +71,12 @@ class Mixture:
         samples = self._kept
         if self._weighted:
             repeats = np.ones(len(samples), np.int64)
-            for weight, places in self._weighted:
+            for weight, indices in self._weighted:
                 # The fraction moves on each epoch, so that all of a source's samples take turns.
-                total = math.floor(weight * len(places) + 0.5)
-                whole, extra = divmod(total, max(1, len(places)))
-                repeats[places] = whole
-                repeats[np.roll(places, -epoch * extra % max(1, len(places)))[:extra]] += 1
+                total = math.floor(weight * len(indices) + 0.5)
+                whole, extra = divmod(total, max(1, len(indices)))
+                repeats[indices] = whole
+                repeats[np.roll(indices, -epoch * extra % max(1, len(indices)))[:extra]] += 1
             samples = np.repeat(samples, repeats)
         return (
             samples[permutation(len(samples), self._seed, "epoch", epoch)] if shuffle else samples

@@ -72,7 +72,7 @@ def cp_slice(
 
     Each sample is cut into `2 * cp_size` chunks, and rank r takes chunks r and
     `2 * cp_size - 1 - r`, which evens out the cost of causal attention. The cumulative lengths
-    stay those of the whole batch, and `cp_index` gives each token's place in it.
+    stay those of the whole batch, and `cp_index` gives each token's position in it.
     """
     require_whole(0, cp_size=cp_size)
     if not 0 <= cp_rank < cp_size:
@@ -120,7 +120,7 @@ def _join(name: str, parts: Sequence[torch.Tensor], gaps: Sequence[int]) -> torc
 
 
 def _enumerate_runs(lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For runs laid end to end, return each element's run and its place in that run."""
+    """For runs laid end to end, return each element's run and its offset in that run."""
     owners = torch.repeat_interleave(lengths)
     starts = lengths.cumsum(0) - lengths
     return owners, torch.arange(len(owners), device=lengths.device) - starts[owners]

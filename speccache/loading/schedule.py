@@ -1,6 +1,6 @@
-"""Cutting an epoch's order into batches, and dealing those to the ranks.
+"""Cuts an epoch's order into batches, and assigns those to the ranks.
 
-A place in an epoch is a count of samples of its order, so it means the same on any number of ranks.
+A position in an epoch counts samples of its order, so it means the same on any number of ranks.
 """
 
 import bisect
@@ -28,13 +28,13 @@ class Schedule:
         return (len(self.bounds) - 1) // self.world_size
 
     def steps(self, rank: int) -> Iterator[tuple[Numbers, int]]:
-        """Yield a rank's samples for each step, and the place that all ranks reach with it."""
+        """Yield a rank's samples for each step, and the position that all ranks reach with it."""
         for step in range(len(self)):
             first = step * self.world_size
-            places = np.arange(self.bounds[first + rank], self.bounds[first + rank + 1])
+            indices = np.arange(self.bounds[first + rank], self.bounds[first + rank + 1])
             reached = self.bounds[first + self.world_size] if step + 1 < len(self) else None
             yield (
-                self.order[places % len(self.order)],
+                self.order[indices % len(self.order)],
                 len(self.order) if reached is None else int(reached),
             )
 
@@ -51,7 +51,7 @@ class Batching:
     def schedule(
         self, order: Numbers, lengths: Numbers, start: int, world_size: int, key: tuple[int, int]
     ) -> Schedule:
-        """Plan an epoch from the place `start` on. `key` seeds the order of grouped batches."""
+        """Plan an epoch from the position `start` on. `key` seeds the order of grouped batches."""
         if self.group_by_length:
             order, bounds = self._grouped(order, lengths, key)
             bounds = np.concatenate([[start], bounds[bounds > start]])
@@ -104,8 +104,8 @@ def _fill_best(lengths: list[int], budget: int) -> Numbers:
     rooms: list[tuple[int, int]] = []
     numbers = []
     for length in lengths:
-        place = bisect.bisect_left(rooms, (length, 0))
-        room, number = rooms.pop(place) if place < len(rooms) else (budget, len(rooms))
+        position = bisect.bisect_left(rooms, (length, 0))
+        room, number = rooms.pop(position) if position < len(rooms) else (budget, len(rooms))
         bisect.insort(rooms, (room - length, number))
         numbers.append(number)
     return np.array(numbers)

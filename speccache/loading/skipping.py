@@ -1,4 +1,4 @@
-"""Going on past damaged samples. A rank loses no step, so it need tell no other."""
+"""Skips corrupt samples. A rank loses no step, so it does not have to tell the others."""
 
 import itertools
 import logging

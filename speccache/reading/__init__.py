@@ -1,1 +1,1 @@
-"""Opening a cache and reading checked values from it. Only dataset, head and collate use torch."""
+"""Opens a cache and reads verified values from it. Only head and tensors import torch."""

@@ -15,7 +15,7 @@ from speccache.storage import File
 
 #: Beside the description, a shard's tail holds Arrow's footer, and in an empty shard the schema.
 MAX_TAIL_BYTES = MAX_DESCRIPTION_BYTES + (16 << 20)
-#: What pyarrow raises for malformed bytes in memory. Its errors for want of memory are not here.
+#: What pyarrow raises for malformed bytes in memory. Its out-of-memory errors are not here.
 MALFORMED = (
     OSError,
     ValueError,
@@ -34,7 +34,7 @@ _RECORD_BATCH = 3
 
 
 class _Table:
-    """A FlatBuffers table. Its members go by their places in Arrow's .fbs files."""
+    """A FlatBuffers table. Its members are numbered as in Arrow's .fbs files."""
 
     def __init__(self, data: memoryview, start: int) -> None:
         self._data, self._start = data, start
@@ -48,13 +48,13 @@ class _Table:
         return self._find(member) is not None
 
     def byte(self, member: int) -> int:
-        place = self._find(member)
-        return 0 if place is None else self._number("B", place)
+        position = self._find(member)
+        return 0 if position is None else self._number("B", position)
 
     def table(self, member: int) -> "_Table":
-        if (place := self._find(member)) is None:
+        if (position := self._find(member)) is None:
             raise ValueError("a member is missing")
-        return _Table(self._data, place + self._number("<I", place))
+        return _Table(self._data, position + self._number("<I", position))
 
     def vector(self, member: int, item_bytes: int = 1) -> memoryview:
         start, count = self._items(member, item_bytes)
@@ -64,8 +64,10 @@ class _Table:
         start, count = self._items(member, 4)
         if count > most:
             raise ValueError(f"a list has {count:,} members")
-        places = range(start, start + 4 * count, 4)
-        return [_Table(self._data, place + self._number("<I", place)) for place in places]
+        positions = range(start, start + 4 * count, 4)
+        return [
+            _Table(self._data, position + self._number("<I", position)) for position in positions
+        ]
 
     def metadata(self, member: int) -> list[tuple[memoryview, memoryview]]:
         pairs = self.tables(member, _MAX_METADATA_KEYS)
@@ -75,13 +77,13 @@ class _Table:
         return sum(len(key) + len(value) for key, value in self.metadata(member))
 
     def _items(self, member: int, item_bytes: int) -> tuple[int, int]:
-        if (place := self._find(member)) is None:
+        if (position := self._find(member)) is None:
             return 0, 0
-        place += self._number("<I", place)
-        count = self._number("<I", place)
-        if place + 4 + count * item_bytes > len(self._data):
+        position += self._number("<I", position)
+        count = self._number("<I", position)
+        if position + 4 + count * item_bytes > len(self._data):
             raise ValueError("a list runs past its message")
-        return place + 4, count
+        return position + 4, count
 
     def _find(self, member: int) -> int | None:
         slot = 4 + 2 * member
@@ -90,10 +92,10 @@ class _Table:
         offset = self._number("<H", self._members + slot)
         return self._start + offset if offset else None
 
-    def _number(self, layout: str, place: int) -> int:
-        if place < 0:
+    def _number(self, layout: str, position: int) -> int:
+        if position < 0:
             raise ValueError("an offset leads out of its message")
-        return int(struct.unpack_from(layout, self._data, place)[0])
+        return int(struct.unpack_from(layout, self._data, position)[0])
 
 
 def open_arrow(data: pa.Buffer) -> pa.ipc.RecordBatchFileReader:

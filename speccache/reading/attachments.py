@@ -1,4 +1,4 @@
-"""The target's config, tokenizer and head, held against what they must be."""
+"""Parses and checks the target's config and tokenizer, and the shapes of its head."""
 
 import gzip
 import io

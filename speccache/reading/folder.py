@@ -1,4 +1,4 @@
-"""What a folder holds, told from its documents and listings alone."""
+"""Tells what a folder holds, from its documents and listings alone."""
 
 import contextlib
 import errno
@@ -192,7 +192,7 @@ def require_present(store: Store) -> None:
 
 @contextlib.contextmanager
 def reading(store: Store, path: str) -> Iterator[None]:
-    """Name the file that the machine fails to read. That says nothing about its bytes."""
+    """Turn an I/O error into a StorageError that names the file. It does not mean corruption."""
     try:
         yield
     except DamagedFileError:
@@ -217,7 +217,7 @@ def reading(store: Store, path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_damage(path: str) -> Iterator[None]:
-    """For a file that is being replaced already: give up what lies on a bad sector."""
+    """Treat a bad sector as corruption. This is for a file that is being replaced already."""
     try:
         yield
     except OSError as error:

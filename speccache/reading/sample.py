@@ -22,7 +22,7 @@ from speccache.storage import File
 
 if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
-    from speccache.codecs.hidden import Chunk
+    from speccache.codecs.hidden import ParsedChunk
 
 #: A long sample is split into at most this many jobs for the reading threads.
 _MAX_JOBS = 16
@@ -37,7 +37,7 @@ class SampleReader:
         self.record = record
         self._columns = columns
         #: Under `compact`, each chunk's latest column, from which the next may be predicted.
-        self._latest: dict[int, dict[str, Chunk]] = {}
+        self._latest: dict[int, dict[str, ParsedChunk]] = {}
 
     def read(
         self,
@@ -56,7 +56,7 @@ class SampleReader:
             if values is not None:
                 values = values[start:stop]
             else:
-                values = np.empty((stop - start, len(columns), *field.shape), field.carrier)
+                values = np.empty((stop - start, len(columns), *field.shape), field.storage_dtype)
                 if columns:
                     self.read_into(columns, values, start)
             arrays[name] = values if field.layers else values[:, 0]
@@ -91,7 +91,7 @@ class SampleReader:
             for first, tokens, blocks in self.record.spans():
                 if (count := min(tokens, len(out) - first)) > 0:
                     for slot, chunk in self._parse(outputs[name].columns, first, tokens, blocks):
-                        assert isinstance(chunk, int8.Chunk)
+                        assert isinstance(chunk, int8.Int8Chunk)
                         out.codes.put(slot, out.start + first, count, chunk)
 
     def ids_and_mask(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -101,7 +101,7 @@ class SampleReader:
 
     def column(self, column: Column) -> NDArray[Any]:
         """Return a whole column. Call `prefetch` first, or each block at a URL takes a request."""
-        out = np.empty((self.record.length, 1, *column.field.shape), column.carrier)
+        out = np.empty((self.record.length, 1, *column.field.shape), column.storage_dtype)
         self.read_into([column], out)
         return out[:, 0]
 
@@ -113,7 +113,7 @@ class SampleReader:
     def read_into(self, columns: Sequence[Column], out: NDArray[Any], start: int = 0) -> None:
         """Fill `out`, [tokens, columns, ...], from token `start` on. Its dtype may be wider."""
         stop, is_raw = start + len(out), self.record.codec == "raw"
-        in_place = out.dtype == columns[0].carrier and out[:, 0].flags.c_contiguous
+        in_place = out.dtype == columns[0].storage_dtype and out[:, 0].flags.c_contiguous
         for first, tokens, blocks in self.record.spans():
             low, high = max(start, first), min(stop, first + tokens)
             if low >= high:
@@ -169,10 +169,10 @@ class SampleReader:
                     return None
                 self.file.require_range(offset, size)
                 self._verify(column, first, block, mapped[offset : offset + size].data)
-        token_strides = np.empty(field.shape, field.carrier).strides
+        token_strides = np.empty(field.shape, field.storage_dtype).strides
         return np.ndarray(
             (record.length, len(columns), *field.shape),
-            field.carrier,
+            field.storage_dtype,
             buffer=mapped.data,
             offset=starts[0],
             strides=(columns[0].token_bytes, max(steps, default=0), *token_strides),
@@ -221,7 +221,9 @@ class SampleReader:
         """Fill `layers`, [columns, tokens, ...], with a coded chunk's rows from `skip` on."""
         count = layers.shape[1]
         if columns[0].hidden:
-            assert layers.dtype == columns[0].carrier and layers.strides[-1] == layers.itemsize
+            assert (
+                layers.dtype == columns[0].storage_dtype and layers.strides[-1] == layers.itemsize
+            )
             assert count == 1 or layers.strides[1] >= columns[0].token_bytes
             for slot, chunk in self._parse(columns, first, tokens, blocks):
                 chunk.write(skip, layers[slot])
@@ -235,7 +237,7 @@ class SampleReader:
 
     def _parse(
         self, columns: Sequence[Column], first: int, tokens: int, blocks: Sequence[Block]
-    ) -> Iterator[tuple[int, "Chunk"]]:
+    ) -> Iterator[tuple[int, "ParsedChunk"]]:
         """Yield one coded chunk of each hidden column, with the column's index in `columns`."""
         from speccache.codecs import hidden
 
@@ -283,4 +285,6 @@ def _scratch(columns: Sequence[Column], tokens: int) -> NDArray[Any]:
     if len(getattr(_per_thread, "buffer", ())) < size:
         buffer = np.empty(size + 64, np.uint8)
         _per_thread.buffer = buffer[-buffer.ctypes.data % 64 :]
-    return np.ndarray((len(columns), tokens, *like.field.shape), like.carrier, _per_thread.buffer)
+    return np.ndarray(
+        (len(columns), tokens, *like.field.shape), like.storage_dtype, _per_thread.buffer
+    )

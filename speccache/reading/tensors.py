@@ -28,7 +28,7 @@ def to_tensor(field: Field, values: NDArray[Any]) -> torch.Tensor:
 def no_rows(field: Field) -> torch.Tensor:
     """Return a tensor of no tokens, which shows the dtype and shape in which a field is read."""
     slots = [len(field.layers)] if field.layers else []
-    return to_tensor(field, np.empty((0, *slots, *field.shape), field.carrier))
+    return to_tensor(field, np.empty((0, *slots, *field.shape), field.storage_dtype))
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
@@ -51,17 +51,17 @@ def to_storage_dtype(field: Field, values: torch.Tensor) -> NDArray[Any]:
         return (
             (copy.view(torch.int16) if field.dtype == "bfloat16" else copy)
             .numpy()
-            .view(field.carrier)
+            .view(field.storage_dtype)
         )
     numbers = values.cpu().numpy()
     low, high = (
         (0, 1)
         if field.kind == "bool"
-        else (np.iinfo(field.carrier).min, np.iinfo(field.carrier).max)
+        else (np.iinfo(field.storage_dtype).min, np.iinfo(field.storage_dtype).max)
     )
     if not low <= int(numbers.min()) <= int(numbers.max()) <= high:
         raise UsageError(
             f"{field.name} has values from {numbers.min()} to {numbers.max()}, "
             f"which its dtype {field.dtype} cannot hold."
         )
-    return numbers.astype(field.carrier, order="C")
+    return numbers.astype(field.storage_dtype, order="C")

@@ -1,4 +1,4 @@
-"""Reading threads that help each other, since samples differ in length a hundredfold.
+"""Reading threads that steal work from each other, since sample lengths differ a hundredfold.
 
 A ThreadPoolExecutor cannot put the parts of a begun batch before the next batch, and its futures
 cost as much as reading a short sample.
@@ -16,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar
 from speccache.threads import renew_property_locks, starting_threads
 
 Result = TypeVar("Result")
-#: Runs jobs in any order. Once none is running, it raises the fault of the first that failed.
+#: Runs jobs in any order. Once none is running, it raises the error of the first that failed.
 Share = Callable[[Sequence[Callable[[], None]]], None]
 
 _running: set["Readers"] = set()
@@ -29,7 +29,7 @@ class Task(Generic[Result]):
         # Taken out as they are used, so that a task left in a queue holds no batch's memory.
         self._job = [job]
         self._result: list[Result] = []
-        self.fault: BaseException | None = None
+        self.error: BaseException | None = None
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
@@ -42,8 +42,8 @@ class Task(Generic[Result]):
             if cancel:
                 raise CancelledError
             self._result.append(job())
-        except BaseException as fault:
-            self.fault = fault
+        except BaseException as error:
+            self.error = error
         del job
         self._unfinished.release()
 
@@ -53,8 +53,8 @@ class Task(Generic[Result]):
 
     def result(self) -> Result:
         self.wait()
-        if self.fault is not None:
-            raise self.fault
+        if self.error is not None:
+            raise self.error
         return self._result.pop()
 
 
@@ -98,7 +98,7 @@ class Readers:
         failed = False
         for task in tasks:
             task.run(cancel=failed or self._closed)
-            failed = failed or task.fault is not None
+            failed = failed or task.error is not None
         for task in tasks:
             task.wait()
         for task in tasks:

@@ -8,6 +8,7 @@ import torch
 
 import speccache
 from speccache.checks.teacher.settings import Teacher
+from speccache_forward.runner import Runner
 from tests.meaning.helpers import NO_TOPK, causes, rewrite, shift, without
 from tests.support import caches
 from tests.support.commands import run, run_json
@@ -235,6 +236,15 @@ def test_a_float32_cache_is_held_to_its_own_precision(model, rows, tmp_path):
 def test_a_mistake_is_told_before_any_shard_is_read(cache, monkeypatch, flags, words):
     monkeypatch.setattr("speccache.checks.validation.IntegrityCheck", None)
     assert words in run_json("validate", cache, *flags, code=2)["error"]
+
+
+def test_a_teacher_without_memory_gives_its_own_remedy(cache, model, monkeypatch):
+    def fail(*arguments, **keywords):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Runner, "_call", fail)
+    error = run_json("validate", cache, "--teacher", model, "--device", "cpu", code=2)["error"]
+    assert error == "cpu ran out of memory. Give --stream-layers."
 
 
 def test_each_slot_names_the_block_that_it_leaves(rows, tmp_path):

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import speccache
-from speccache.reading.head_arrays import HeadArrays
 from speccache.checks.samples import open_samples
+from speccache.errors import DamagedFileError
+from speccache.reading.cache import Cache
+from speccache.reading.head_arrays import HeadArrays
 from tests.meaning.helpers import (
     ALL_FIELDS,
     NO_TOPK,
@@ -203,3 +205,18 @@ def test_a_head_of_other_sizes_is_a_problem_and_no_crash(oracle, tmp_path, monke
         head=speccache.Head(head.info, head.weight, head.weight, bias=head.norm_weight),
     )
     assert causes(tmp_path) == ["its tensors do not have the manifest's sizes"]
+
+
+@pytest.mark.parametrize("words", ["overlap", "does not end with its last tensor"])
+def test_weights_with_an_invalid_layout_are_refused(oracle, tmp_path, words):
+    folder = rewrite(oracle, tmp_path)
+    cache, weights = Cache(folder), folder / "target/weights.safetensors"
+    data = weights.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    if words == "overlap":
+        header["copy"] = header["embedding.weight"]
+    text = json.dumps(header).encode()
+    weights.write_bytes(len(text).to_bytes(8, "little") + text + data[start:] + bytes(8))
+    with pytest.raises(DamagedFileError, match=words), cache.open_weights(verify=False):
+        pass

@@ -1,1 +1,1 @@
-"""`validate --teacher`: the cache against the target itself."""
+"""`validate --teacher`: compares a cache with the target model itself."""

@@ -1,4 +1,4 @@
-"""Naming why a cache differs from its teacher: each known fault is undone in turn, as a trial."""
+"""Diagnoses why a cache differs from its teacher, by undoing each known mistake in turn."""
 
 from collections.abc import Iterator, Sequence
 
@@ -36,43 +36,43 @@ def describe_gap(name: str, gap: float) -> str:
 
 
 class Causes:
-    """`faults` has, for each pairing, the gaps that are past their limits."""
+    """`mismatches` has, for each pairing, the gaps that are past their limits."""
 
     def __init__(
         self,
         samples: Samples,
         runs: TeacherRuns,
         pairings: Sequence[Pairing],
-        faults: Sequence[Gaps],
+        mismatches: Sequence[Gaps],
         reporter: Reporter,
     ) -> None:
         self._samples = samples
         self._runs = runs
         self._reporter = reporter
-        self._open = {p: dict(found) for p, found in zip(pairings, faults, strict=True)}
+        self._remaining = {p: dict(found) for p, found in zip(pairings, mismatches, strict=True)}
         self._causes: dict[Pairing, list[str]] = {pairing: [] for pairing in pairings}
-        self._some_agree = not all(faults)
-        self._worst = largest(faults)
+        self._some_agree = not all(mismatches)
+        self._worst = largest(mismatches)
 
     def name(self, dtype: str) -> dict[int, list[str]]:
         """Return the causes by sample."""
-        for pairing, faults in self._open.items():
+        for pairing, mismatches in self._remaining.items():
             # These follow from a wrong final state.
-            if faults.keys() & {"last_hidden", "last_hidden_prenorm"}:
-                faults.pop(LOGPROBS, None)
+            if mismatches.keys() & {"last_hidden", "last_hidden_prenorm"}:
+                mismatches.pop(LOGPROBS, None)
             self._try_shifts(pairing)
-            self._try_readings(pairing)
+            self._try_hypotheses(pairing)
             self._try_other_samples(pairing)
         self._try_layers(dtype)
-        for pairing, faults in self._open.items():
+        for pairing, mismatches in self._remaining.items():
             self._try_norm(pairing)
-            if faults:
-                self._causes[pairing] += self._unexplained(faults)
+            if mismatches:
+                self._causes[pairing] += self._describe_rest(mismatches)
         return {pairing.excerpt.number: causes for pairing, causes in self._causes.items()}
 
-    def _settle(self, pairing: Pairing, names: Sequence[str], cause: str) -> None:
+    def _explain(self, pairing: Pairing, names: Sequence[str], cause: str) -> None:
         for name in names:
-            del self._open[pairing][name]
+            del self._remaining[pairing][name]
         if names:
             self._causes[pairing].append(cause)
 
@@ -80,39 +80,41 @@ class Causes:
         for shift in SHIFTS:
             names = [
                 name
-                for name, gap in self._open[pairing].items()
+                for name, gap in self._remaining[pairing].items()
                 if name not in (LOGPROBS, HEAD, EMBEDDING)
                 and pairing.gap(name, shift) < EXPLAINED * gap
             ]
-            self._settle(pairing, names, shift_cause(", ".join(names), shift))
+            self._explain(pairing, names, shift_cause(", ".join(names), shift))
 
-    def _try_readings(self, pairing: Pairing) -> None:
+    def _try_hypotheses(self, pairing: Pairing) -> None:
         final, head = pairing.truth["last_hidden"], pairing.head
         rows, name = pairing.excerpt.rows, "last_hidden_prenorm"
         if name in rows:
-            self._trial(pairing, name, rows[name], final, f"{name} is from after the norm")
+            self._try_values(pairing, name, rows[name], final, f"{name} is from after the norm")
         if (name := "last_hidden") in rows and head is not None and head.info.norm is not None:
             twice = head.normalize(final)
-            self._trial(pairing, name, rows[name], twice, "the final state is normed twice")
+            self._try_values(pairing, name, rows[name], twice, "the final state is normed twice")
         attributes = self._samples.topk_attributes
-        if TOPK in self._open[pairing] and (reading := pairing.topk().other_reading(attributes)):
-            self._settle(pairing, [TOPK], reading)
+        if TOPK in self._remaining[pairing] and (reading := pairing.topk().explain_gap(attributes)):
+            self._explain(pairing, [TOPK], reading)
 
     def _try_norm(self, pairing: Pairing) -> None:
         """Tried after the layers: the norm of an earlier one also comes close to the truth."""
         rows, head, name = pairing.excerpt.rows, pairing.head, "last_hidden"
         if name in rows and head is not None and head.info.norm is not None:
             normed = head.normalize(rows[name])
-            self._trial(pairing, name, normed, pairing.truth[name], _BEFORE_NORM)
+            self._try_values(pairing, name, normed, pairing.truth[name], _BEFORE_NORM)
 
-    def _trial(self, pairing: Pairing, name: str, stored: Array, truth: Array, cause: str) -> None:
-        if state_gap(stored, truth) < EXPLAINED * min(self._open[pairing].get(name, 0), 0.5):
-            self._settle(pairing, [name], cause)
+    def _try_values(
+        self, pairing: Pairing, name: str, stored: Array, truth: Array, cause: str
+    ) -> None:
+        if state_gap(stored, truth) < EXPLAINED * min(self._remaining[pairing].get(name, 0), 0.5):
+            self._explain(pairing, [name], cause)
 
     def _try_other_samples(self, pairing: Pairing) -> None:
         """Look for this sample's true states under a sample with other tokens."""
-        samples, excerpt, faults = self._samples, pairing.excerpt, self._open[pairing]
-        names = [name for name in samples.states if name in faults and name in pairing.truth]
+        samples, excerpt, mismatches = self._samples, pairing.excerpt, self._remaining[pairing]
+        names = [name for name in samples.states if name in mismatches and name in pairing.truth]
         if not names:
             return
         name, tokens = names[-1], samples.column(excerpt.number, "input_ids")
@@ -120,20 +122,20 @@ class Causes:
             theirs = samples.column(other, "input_ids")[: len(tokens)]
             differing = np.flatnonzero(theirs != tokens[: len(theirs)])
             first = differing[0] if len(differing) else len(theirs)
-            places = np.flatnonzero(
+            indices = np.flatnonzero(
                 (excerpt.positions >= first) & (excerpt.positions < len(theirs))
             )
-            places = places[:RUN_ROWS]
-            if not len(places):
+            indices = indices[:RUN_ROWS]
+            if not len(indices):
                 continue
-            positions, truth = excerpt.positions[places], pairing.truth[name][places]
+            positions, truth = excerpt.positions[indices], pairing.truth[name][indices]
             start, stop = int(positions[0]), int(positions[-1]) + 1
             found = samples.read(other, [name], start, stop)[name][positions - start]
-            own = state_gap(excerpt.rows[name][places], truth)
+            own = state_gap(excerpt.rows[name][indices], truth)
             if state_gap(found, truth) < EXPLAINED * min(own, _UNRELATED):
-                self._settle(
+                self._explain(
                     pairing,
-                    [name for name in faults if name not in (HEAD, EMBEDDING)],
+                    [name for name in mismatches if name not in (HEAD, EMBEDDING)],
                     f"these states belong to another sample, and {samples.reader.label(other)} "
                     "holds this one's",
                 )
@@ -141,7 +143,11 @@ class Causes:
 
     def _try_layers(self, dtype: str) -> None:
         states = self._samples.states
-        pairings = [pairing for pairing, faults in self._open.items() if faults.keys() & {*states}]
+        pairings = [
+            pairing
+            for pairing, mismatches in self._remaining.items()
+            if mismatches.keys() & {*states}
+        ]
         if not pairings:
             return
         self._reporter.note("Recomputing every layer, to tell what the cache holds instead.")
@@ -149,9 +155,9 @@ class Causes:
         excerpts = [pairing.excerpt for pairing in pairings]
         found = self._runs.run(excerpts, ["last_hidden"], list(layers), dtype, _LAYER_TOKENS)
         for pairing, truth in zip(pairings, found.rows, strict=True):
-            for name in [name for name in states if name in self._open[pairing]]:
+            for name in [name for name in states if name in self._remaining[pairing]]:
                 if cause := self._other_layer(name, pairing.excerpt.rows, truth):
-                    self._settle(pairing, [name], cause)
+                    self._explain(pairing, [name], cause)
 
     def _other_layer(self, name: str, rows: Rows, truth: Rows) -> str | None:
         stored = rows[name][: len(truth["last_hidden"])]
@@ -176,16 +182,16 @@ class Causes:
         called = f"layer {layer}" if best == "last_hidden" else layer
         return f"slot {self._samples.layers.index(layer)} is {held}, not {called}"
 
-    def _unexplained(self, faults: Gaps) -> Iterator[str]:
+    def _describe_rest(self, mismatches: Gaps) -> Iterator[str]:
         samples, runs = self._samples, self._runs
-        # The last that each kind of cache holds of the forward: any earlier fault would reach it.
+        # The deepest values that the cache holds: an error in any earlier layer would reach them.
         aux = [n for n in samples.layers if n != "final"]
         finals = [name for name in samples.states if samples.columns[name].layer is None]
-        deepest = [*[f"aux_hidden.{max(aux, default=0)}"] * bool(aux), *finals[:1]]
+        deepest = ([f"aux_hidden.{max(aux)}"] if aux else []) + finals[:1]
         deepest = deepest or [TOPK if "topk_ids" in samples.columns else ROUTES]
         name = deepest[-1]
-        throughout = all(name in faults for name in deepest)
-        # One sample's figure would keep the same cause in others from being told once.
+        throughout = all(name in mismatches for name in deepest)
+        # The worst gap of all samples, so that equal causes have equal text and are reported once.
         gap = describe_gap(name, self._worst.get(name, 0))
         known_model = runs.same_weights or self._some_agree
         if throughout and not known_model:
@@ -195,10 +201,10 @@ class Causes:
                 f"the cache is of another model, with the same weights but another config: {name} "
                 f"is up to {gap} from the teacher's"
             )
-        elif throughout and faults[name] > _UNRELATED:
+        elif throughout and mismatches[name] > _UNRELATED:
             yield f"these states belong to another sample: {name} is up to {gap} from the teacher's"
         else:
-            yield from map(self._difference, faults)
+            yield from map(self._difference, mismatches)
 
     def _difference(self, name: str) -> str:
         samples, gap = self._samples, describe_gap(name, self._worst[name])

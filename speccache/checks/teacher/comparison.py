@@ -1,4 +1,4 @@
-"""`validate --teacher`: recompute a few samples, and hold the cache against them."""
+"""`validate --teacher`: recomputes a few samples, and compares the cache with them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,6 +7,7 @@ import numpy as np
 
 from speccache.checks.findings import Findings
 from speccache.checks.gaps import LOSSY_TOPK_NATS, NATS_PER_ERROR, Excerpt
+from speccache.checks.meaning import FINAL_STATES
 from speccache.checks.samples import Samples, spread
 from speccache.checks.teacher.causes import Causes, describe_gap
 from speccache.checks.teacher.pairing import (
@@ -31,7 +32,7 @@ _RUNS = 8
 _FLOORS = {"bfloat16": 0.025, "float16": 0.004, "float32": 0.002}
 #: What passes once the teacher's own rounding noise is measured, as a multiple of it.
 _NOISE_MULTIPLE = 2.5
-#: No rounding does this to a state.
+#: Rounding never causes a relative error this large.
 _CEILING = 0.5
 _NATS_PER_STATE_ERROR = 3
 _ROUTES_FLOOR = 0.1
@@ -80,8 +81,10 @@ def compare_with_teacher(findings: Findings, runs: TeacherRuns, reporter: Report
             allowed = _NOISE_MULTIPLE * noise[name] + _limit(samples, name, 0)
             limits[name] = max(limits[name], min(allowed, _limit(samples, name, _CEILING)))
 
-    faults = [{name: gap for name, gap in found.items() if gap > limits[name]} for found in gaps]
-    causes = Causes(samples, runs, pairings, faults, reporter).name(dtype)
+    mismatches = [
+        {name: gap for name, gap in found.items() if gap > limits[name]} for found in gaps
+    ]
+    causes = Causes(samples, runs, pairings, mismatches, reporter).name(dtype)
     findings.by_sample(
         _CHECK, causes, f"{len(numbers)} samples; {_describe(samples, worst, limits)}"
     )
@@ -130,7 +133,7 @@ def _other_sizes(samples: Samples, runs: TeacherRuns, numbers: Sequence[int]) ->
 
 def _fields_to_recompute(findings: Findings, runs: TeacherRuns) -> list[str]:
     columns = findings.samples.columns
-    fields = ["last_hidden", *["last_hidden_prenorm"] * ("last_hidden_prenorm" in columns)]
+    fields = [name for name in FINAL_STATES if name == "last_hidden" or name in columns]
     if ROUTES in columns:
         try:
             shapes = [field.shape for field in runs.recipe(fields=[ROUTES]).fields]
@@ -157,7 +160,7 @@ def _limit(samples: Samples, name: str, state_error: float) -> float:
         rounded = name == TOPK and bool(samples.topk_attributes.get("lossy"))
         return _NATS_PER_STATE_ERROR * state_error + LOSSY_TOPK_NATS * rounded
     if name == LOGPROBS:
-        lossy = max(map(samples.codec_error, ("last_hidden", "last_hidden_prenorm")))
+        lossy = max(map(samples.codec_error, FINAL_STATES))
         return _NATS_PER_STATE_ERROR * state_error + NATS_PER_ERROR * lossy
     return state_error + 1.5 * samples.codec_error(name)
 

@@ -1,4 +1,4 @@
-"""The gaps between an excerpt of the cache and the teacher's values for it."""
+"""Measures the gaps between an excerpt of the cache and the teacher's values for it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ def largest(gaps: Sequence[Gaps]) -> Gaps:
 
 
 def state_gap(stored: Array, truth: Array) -> float:
-    """Medians, since rounding can send a token to another expert, and change its row a lot."""
+    """Use medians, since rounding can send a token to another expert and change its row a lot."""
     if not len(stored):
         return np.nan
     errors = row_errors(stored, truth)
@@ -43,7 +43,7 @@ class Pairing:
         self.samples = samples
         self.excerpt = excerpt
         self.truth = truth
-        #: The teacher's.
+        #: The teacher's head.
         self.head = head
 
     def gaps(self) -> Gaps:
@@ -52,7 +52,7 @@ class Pairing:
         return {name: gap for name, gap in gaps.items() if not np.isnan(gap)}
 
     def gap(self, name: str, shift: int = 0) -> float:
-        """With a shift, the cache's row t is held against the teacher's row t + shift."""
+        """With a shift, the cache's row t is compared with the teacher's row t + shift."""
         rows = self.excerpt.rows
         if name == TOPK:
             return self.topk(shift).gap(self.samples.topk_attributes)
@@ -61,8 +61,8 @@ class Pairing:
             return self.distributions.gap(self._through(self.head, final_states(self.head, rows)))
         if name not in self.truth:
             return np.inf
-        present, places = self.excerpt.shifted(np.arange(len(self.excerpt.positions)), shift)
-        stored, truth = rows[name][places], self.truth[name][present]
+        present, indices = self.excerpt.shifted(np.arange(len(self.excerpt.positions)), shift)
+        stored, truth = rows[name][indices], self.truth[name][present]
         if name != ROUTES:
             return state_gap(stored, truth)
         foreign = (stored[..., None] != truth[..., None, :]).all(-1)[stored >= 0]
@@ -93,8 +93,8 @@ class Pairing:
         }
 
     def topk(self, shift: int = 0) -> TopKComparison:
-        present, places = self.excerpt.shifted(self._head_rows, shift)
-        ids, logprobs = (self.excerpt.rows[name][places] for name in TOPK_FIELDS)
+        present, indices = self.excerpt.shifted(self._head_rows, shift)
+        ids, logprobs = (self.excerpt.rows[name][indices] for name in TOPK_FIELDS)
         return TopKComparison(ids, logprobs, self.distributions[present])
 
     @cached_property
@@ -112,8 +112,8 @@ class Pairing:
         rows = self.excerpt.rows
         topk = rows.get("topk_logprobs")
         wanted = rows["loss_mask"] if topk is None else np.isfinite(topk[:, 0])
-        places = np.flatnonzero(wanted) if wanted.any() else np.arange(len(wanted))
-        return places[spread(len(places), _HEAD_ROWS)]
+        indices = np.flatnonzero(wanted) if wanted.any() else np.arange(len(wanted))
+        return indices[spread(len(indices), _HEAD_ROWS)]
 
     def _names(self) -> Iterator[str]:
         rows = self.excerpt.rows

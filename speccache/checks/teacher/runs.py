@@ -1,4 +1,4 @@
-"""Recomputing samples with the target itself, through the producer that runs it in this process."""
+"""Recomputes samples with the target itself, through the in-process producer."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from speccache.checks.gaps import Excerpt
 from speccache.checks.samples import Rows, Samples
 from speccache.checks.teacher.settings import Teacher
 from speccache.entry_points import PRODUCERS, load_plugin
-from speccache.errors import SpeccacheError, UsageError
+from speccache.errors import OutOfMemoryError, SpeccacheError, UsageError
 from speccache.format.description import Reject
 from speccache.reading.head import to_arrays
 from speccache.reading.head_arrays import Array, HeadArrays
@@ -24,9 +24,7 @@ from speccache.writing.prompts import Completion, Prompt
 from speccache.writing.recipe import Recipe
 
 # A capture's errors name its own flags, and end in remedies that only a capture has.
-_CAPTURE_REMEDY = re.compile(
-    r",? (and|with) (give )?a new --out| into a new --out| Run the command again with more free.*"
-)
+_CAPTURE_REMEDY = re.compile(r",? (and|with) (give )?a new --out| into a new --out")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +41,7 @@ class TeacherRuns:
         self._reporter = reporter
         origins = (plan.origin for plan in samples.manifest.plans)
         origin = next((found for found in origins if found.get("model") == teacher.model), {})
-        # What was converted from a merge lists each capture's, and any of them has its weights.
+        # A cache converted from a merge lists each capture's revision. All have the same weights.
         pinned = origin.get("revision", "").partition("; ")[0]
         # A stranger's cache must not choose which code runs.
         self._revision = teacher.revision or (None if teacher.trust_remote_code else pinned or None)
@@ -78,7 +76,7 @@ class TeacherRuns:
         rows: list[Rows] = []
         with self._as_teacher():
             producer = self._producer(
-                fields=[*fields, *["aux_hidden"] * bool(layers)],
+                fields=[*fields, "aux_hidden"] if layers else [*fields],
                 layers=layers or None,
                 dtype=dtype,
                 stream_layers=self.teacher.stream_layers or widened,
@@ -91,9 +89,9 @@ class TeacherRuns:
                     assert not isinstance(values, Completion)
                     if isinstance(values, Reject):
                         raise UsageError(f"--teacher gave no values: {values.reason}.")
-                    places = excerpt.positions[excerpt.positions < len(prompt)]
+                    indices = excerpt.positions[excerpt.positions < len(prompt)]
                     found = {
-                        name: _widened(torch.as_tensor(v)[places]) for name, v in values.items()
+                        name: _widened(torch.as_tensor(v)[indices]) for name, v in values.items()
                     }
                     aux = found.pop("aux_hidden", None)
                     if aux is not None:
@@ -126,10 +124,11 @@ class TeacherRuns:
     def _as_teacher(self) -> Iterator[None]:
         try:
             yield
+        except OutOfMemoryError:
+            raise UsageError(f"{self.device} ran out of memory. Give --stream-layers.") from None
         except SpeccacheError as error:
             text = _CAPTURE_REMEDY.sub("", str(error)).replace("--model", "--teacher")
-            hint = " Give --stream-layers." * text.endswith("ran out of memory.")
-            raise UsageError(text + hint) from None
+            raise UsageError(text) from None
 
 
 def _widened(values: torch.Tensor) -> Array:
