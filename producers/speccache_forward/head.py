@@ -86,7 +86,7 @@ def _run_trial(runner: Runner, probe: Probe, output_layer: nn.Linear) -> _Trial:
     noise = torch.randn(like.shape, generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
     states = (noise * torch.logspace(-3, 2, len(like), device="cpu")[:, None]).to(like)
     # Real logits can be too small for a soft cap to show.
-    ramp = torch.linspace(-200, 200, output_layer.out_features, device=like.device).to(like.dtype)
+    ramp = torch.linspace(-200, 200, len(output_layer.weight), device=like.device).to(like.dtype)
     seen: dict[str, torch.Tensor] = {}
 
     def keep_final(given: torch.Tensor, output: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -92,15 +93,6 @@ class ForwardProducer(Producer):
                 f"transformers lacks a kernel for --model {self._target.checkpoint.name} "
                 f"({error}). Its FP8 kernels come from the hub, so run once with a network. Or "
                 "give the model's bf16 checkpoint, and a new --out."
-            ) from None
-        except RuntimeError as error:
-            # In float16 it keeps some modules in float32, which breaks some families.
-            # torch gives that error no type of its own, so only its words tell it.
-            if self._target.dtype != torch.float16 or "same dtype" not in str(error):
-                raise
-            raise CaptureError(
-                f"transformers cannot run --model {self._target.checkpoint.name} in float16 "
-                f"({error}). Give --dtype bfloat16, and a new --out."
             ) from None
 
     def _load(self) -> None:
@@ -231,6 +223,7 @@ class ForwardProducer(Producer):
                 yield
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
+                self._refuse_mixed_dtypes(error)
                 raise
             resumes, restarts = "--fsdp on more ranks or --stream-layers", "--max-length"
             if self._settings.stream_layers:
@@ -242,6 +235,17 @@ class ForwardProducer(Producer):
                 f"memory, with {resumes}, or with --engine-option reject_longer_than=N to leave "
                 f"out samples of over N tokens: it resumes. Or give a lower {restarts} and a new "
                 "--out."
+            ) from None
+
+    def _refuse_mixed_dtypes(self, error: Exception) -> None:
+        """transformers keeps some modules in float32, which breaks a few families' forwards."""
+        name = self._target.dtype_name
+        wider = {"float16": "bfloat16", "bfloat16": "float32"}.get(name)
+        # torch gives this error no type of its own.
+        if wider and re.search("same dtype|expected scalar type", str(error)):
+            raise CaptureError(
+                f"transformers cannot run --model {self._target.checkpoint.name} in {name} "
+                f"({error}). Give --dtype {wider}, and a new --out."
             ) from None
 
     def _require_same_weights(self) -> None:

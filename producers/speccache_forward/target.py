@@ -226,10 +226,21 @@ class Target(StoredTarget):
             )
         if self.unrunnable is None:
             self._check_quantisation(settings)
-            find_layers(self.skeleton)
+            layers = find_layers(self.skeleton)
+            if settings.stream_layers:
+                self._require_separate_weights(layers)
 
     def probe_ids(self) -> torch.Tensor:
         return super().probe_ids().to(self.device)
+
+    def _require_separate_weights(self, layers: list[torch.nn.Module]) -> None:
+        in_layers = {module for layer in layers for module in layer.modules()}
+        for name, source in self.skeleton.all_tied_weights_keys.items():
+            if self.skeleton.get_submodule(name.rpartition(".")[0]) in in_layers:
+                raise UsageError(
+                    f"--stream-layers loads each layer by itself, but this model's layers share "
+                    f"weights: {name} is {source}. Leave out --stream-layers, or use --fsdp."
+                )
 
     def _check_quantisation(self, settings: CaptureSettings) -> None:
         """transformers would cast weights of an unknown quantisation, and drop their scales."""

@@ -19,6 +19,7 @@ from speccache.foreign.finding import is_foreign
 from speccache.reading import folder
 from speccache.reporting import Reporter
 from speccache.storage import open_store
+from speccache.writing.runs import old_fsdp_warning
 
 
 def validate(
@@ -64,6 +65,8 @@ def validate(
         folder.require_cache(store)
         said.require_none(store.name)
         result = IntegrityCheck(store, reporter).run()
+        if teacher is None and (warning := old_fsdp_warning(store)):
+            result.warnings.append(warning)
 
     # No command repairs another tool's cache, so its intact samples are checked as they are.
     if samples is not None and (foreign or result.valid):

@@ -29,7 +29,7 @@ from speccache.writing.preflight import EXAMPLES, Preflight, assess, find_plan
 from speccache.writing.prompts import Prompt
 from speccache.writing.ranks import Rank
 from speccache.writing.reject_limit import RejectLimit
-from speccache.writing.runs import JOB_FOLDER, JOB_NAME, RunLog
+from speccache.writing.runs import JOB_FOLDER, JOB_NAME, RunLog, old_fsdp_warning
 from speccache.writing.shard_sink import stop_if_hopeless
 from speccache.writing.spool import Entry, publish_prepared, read_prepared
 
@@ -196,6 +196,8 @@ class Job:
                     f"This resume runs in another environment: {'; '.join(changes)}. Its shards "
                     "may differ in their last bits from those of an unbroken run."
                 )
+            if preflight.shards_done and (warning := old_fsdp_warning(self.store)):
+                self.reporter.warn(warning)
             self.log.note(plan=plan.id, shard_tokens=plan.shard_tokens)
             return self._publish_plan(preparation) if preparation else plan
 

@@ -323,6 +323,19 @@ def environment_changes(before: list[dict[str, Any]], now: list[dict[str, Any]])
     return sorted({f"{name} was {old} and is {new}" for name, old, new in found})
 
 
+def old_fsdp_warning(store: Store) -> str | None:
+    """Return a warning if release 0.1.0 wrote shards with --fsdp, which could load wrongly."""
+    for record in read_runs(store).values():
+        match record:
+            case {"environment": {"speccache": "0.1.0"}, "settings": {"fsdp": int(n)}} if n > 1:
+                return (
+                    "speccache 0.1.0 wrote to this cache with --fsdp, which gave wrong hidden "
+                    "states for some model families. Check the complete cache with `speccache "
+                    "validate CACHE --teacher MODEL --stream-layers`."
+                )
+    return None
+
+
 def read_object(store: Store, path: str, limit: int = _MAX_RECORD_BYTES) -> dict[str, Any]:
     """Return a JSON object from runs/, or an empty one. It has no checksum, so it may be wrong."""
     try:

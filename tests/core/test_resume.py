@@ -275,3 +275,16 @@ def test_finishing_holds_few_large_descriptions_at_once(tmp_path, monkeypatch):
     write_cache(tmp_path, make_prompts([1] * 200), shard_tokens=20)
     assert len(counts) == 10
     assert max(counts) <= 3
+
+
+@pytest.mark.parametrize(
+    ("version", "fsdp", "warns"), [("0.1.0", 2, True), ("0.1.0", 1, False), ("0.2.0", 2, False)]
+)
+def test_shards_of_the_first_releases_fsdp_are_warned_of(tmp_path, caplog, version, fsdp, warns):
+    write_until(tmp_path, PROMPTS, "s3", **OPTIONS)
+    (record,) = tmp_path.glob("runs/*.json")
+    changes = {"environment": {"speccache": version}, "settings": {"fsdp": fsdp}}
+    record.write_text(json.dumps(json.loads(record.read_text()) | changes))
+    write_cache(tmp_path, PROMPTS, **OPTIONS)
+    assert ("--teacher MODEL --stream-layers" in caplog.text) == warns
+    assert any("--fsdp" in warning for warning in speccache.validate(tmp_path).warnings) == warns

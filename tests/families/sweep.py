@@ -29,6 +29,7 @@ SAMPLES = [list(range(5, 45)), list(range(200, 100, -9)), [7, 9, 11]]
 # A refusal that names a setting is tried again with it.
 REMEDIES = {
     "store_head=false": {"engine_options": {"store_head": False}},
+    "--dtype float32": {"dtype": "float32"},
     "--fields last": {"fields": "last", "layers": None},
 }
 # Their hidden_states begin with the first layer's output.
@@ -42,6 +43,7 @@ REASONS = {
     "no list of decoder layers": "layers do not each run once",
     "cannot run on tokens alone": "needs more than tokens",
     "lacks its LM head": "no LM head of its width",
+    "layers share weights": "layers share weights",
     "rescales its weights": "it changes its weights",
     "routed experts": "no experts",
     "no expert parallelism": "no plan in transformers",
@@ -61,7 +63,8 @@ def sweep_family(family, folder):
             return [_refusal(outcome), "", "", ""]
         notes.append(remedy)
         job |= REMEDIES[remedy]
-    first = _against_own_forward(model, plain) + "".join(f", with `{note}`" for note in notes)
+    first = _against_own_forward(model, plain, job.get("dtype", "bfloat16"))
+    first += "".join(f", with `{note}`" for note in notes)
 
     def cell(name, capture, **mode):
         outcome = capture(out=folder / name, **job, **mode)
@@ -103,9 +106,9 @@ def _refusal(message):
 
 
 @torch.no_grad()
-def _against_own_forward(folder, cache):
+def _against_own_forward(folder, cache, dtype):
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = auto_class(config).from_pretrained(folder, dtype=torch.bfloat16)
+    model = auto_class(config).from_pretrained(folder, dtype=getattr(torch, dtype))
     dataset = speccache.Dataset(cache)
     if len(dataset) != len(SAMPLES):
         return "WRONG: samples were rejected"

@@ -20,8 +20,16 @@ def test_every_mode_gives_the_familys_own_states(tmp_path, family):
     assert cells == documented()[family]
 
 
-def test_a_family_that_needs_an_image_is_refused_by_name(tmp_path):
-    assert sweep_family("kosmos-2", tmp_path)[0] == "refused: needs more than tokens"
+@pytest.mark.parametrize(
+    ("family", "mode", "cell"),
+    [
+        ("kosmos-2", 0, "refused: needs more than tokens"),
+        ("xlstm", 0, "equal, with `--dtype float32`"),
+        ("zamba", 3, "refused: layers share weights"),
+    ],
+)
+def test_what_a_family_cannot_do_is_refused_by_name(tmp_path, family, mode, cell):
+    assert sweep_family(family, tmp_path)[mode] == cell
 
 
 def test_the_manual_has_every_family_and_none_is_wrong():

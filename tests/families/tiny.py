@@ -13,14 +13,14 @@ VOCABULARY, LAYERS, EXPERTS = 272, 4, 8
 _MAX_VALUES = 30_000_000
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth"
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size decoder_vocab_size",
     512: "max_position_embeddings n_positions",
     48: "intermediate_size intermediate_size_mlp ffn_dim n_inner ffn_hidden_size dff d_ff d_inner "
     "dense_intermediate_size decoder_ffn_dim encoder_ffn_dim prefix_dense_intermediate_size",
     32: "hidden_size d_model n_embd embed_dim embedding_size emb_dim out_hidden_size lru_width "
     "word_embed_proj_dim projection_dim projector_hidden_size text_hidden_size output_dim "
     "attention_hidden_size input_embedding_size output_embedding_size codebook_dim mlp_dim "
-    "adapter_in_dim",
+    "adapter_in_dim adapter_out_dim adapter_input_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size expert_intermediate_size "
     "kv_lora_rank q_lora_rank o_lora_rank index_head_dim sliding_window sliding_window_size "
