@@ -1,5 +1,6 @@
 """A cache as a map-style torch dataset."""
 
+import copy
 import json
 import operator
 import os
@@ -19,7 +20,9 @@ from speccache.foreign.reader import ForeignReader, require_declared_layers
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer
 from speccache.reading.cache import Cache
+from speccache.reading.conversations import Conversations, checked_share, in_share
 from speccache.reading.head import Head
+from speccache.reading.indices import as_indices
 from speccache.reading.reader import Reader
 from speccache.reading.selection import Output, select
 from speccache.reading.tensors import no_rows, to_tensor
@@ -47,6 +50,9 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         source_temperature, source_top_p: The policy from which a sparse dump was sampled.
         max_reject_rate: Refuse a sparse dump with a larger share of bad records or shards.
     """
+
+    #: In a view, each sample's index in the cache.
+    _indices: NDArray[np.int64] | None = None
 
     def __init__(
         self,
@@ -101,8 +107,52 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def select(
         self, fields: Iterable[str] | str | None = None, layers: Iterable[Layer] | str | None = None
     ) -> "Dataset":
-        """Return the same open cache with another choice among all its fields and layers."""
-        return Dataset._over(self._reader, fields, layers)
+        """Return the same samples with another choice among all the cache's fields and layers."""
+        dataset = Dataset._over(self._reader, fields, layers)
+        dataset._indices = self._indices
+        return dataset
+
+    def subset(self, indices: Iterable[int] | Iterable[bool] | slice) -> Self:
+        """Return a view of these samples, in this order. Nothing is read or copied.
+
+        Args:
+            indices: Indices into this Dataset, a slice, or a mask with a bool for each sample.
+        """
+        if name := self._overridden():
+            raise UsageError(
+                f"{type(self).__name__} overrides {name}, and a view would renumber its samples. "
+                "Take the view of a plain Dataset, and give its `indices` to "
+                "torch.utils.data.Subset."
+            )
+        chosen = self.indices[as_indices(indices, len(self))]
+        view = copy.copy(self)
+        view._indices = None if np.array_equal(chosen, np.arange(len(self._reader))) else chosen
+        return view
+
+    def split(self, share: float, seed: int = 0) -> tuple[Self, Self]:
+        """Return views for training and validation, the second with about `share` of the samples.
+
+        A sample's side depends only on the seed and on its conversation's first prompt. This reads
+        the tokens of each conversation's first sample, and no hidden state.
+        """
+        share, seed = checked_share(share, seed)
+        hashes = Conversations(self._reader).hashes(self.indices)
+        held_out = in_share(hashes, share, seed)
+        if held_out.all() or not held_out.any():
+            side, change = ("training", "Lower") if held_out.any() else ("validation", "Raise")
+            raise UsageError(
+                f"A share of {share:g} leaves no sample for {side}: the {len(self):,} samples "
+                f"are of {len(np.unique(hashes)):,} different conversations. {change} the share, "
+                "try another seed, or choose the samples with `subset`."
+            )
+        return self.subset(~held_out), self.subset(held_out)
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """Each sample's index in the whole cache."""
+        indices = np.arange(len(self._reader)) if self._indices is None else self._indices.view()
+        indices.flags.writeable = False
+        return indices
 
     @property
     def format(self) -> str:
@@ -111,6 +161,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     @property
     def manifest(self) -> Manifest:
+        """That of the whole cache, also in a view."""
         return self._reader.manifest
 
     @property
@@ -126,19 +177,28 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        return self._reader.lengths()
+        return self._numbers_in_view(self._reader.lengths())
 
     @cached_property
     def supervised_counts(self) -> NDArray[np.int64]:
-        return self._reader.supervised_counts()
+        return self._numbers_in_view(self._reader.supervised_counts())
 
     @cached_property
     def ids(self) -> tuple[str, ...]:
-        return self._reader.ids()
+        return self._names_in_view(self._reader.ids())
 
     @cached_property
     def sources(self) -> tuple[str, ...]:
-        return self._reader.sources()
+        return self._names_in_view(self._reader.sources())
+
+    def _numbers_in_view(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self._indices is not None:
+            numbers = numbers[self._indices]
+            numbers.flags.writeable = False
+        return numbers
+
+    def _names_in_view(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return names if self._indices is None else tuple(names[n] for n in self._indices.tolist())
 
     @cached_property
     def target_config(self) -> dict[str, Any] | None:
@@ -172,7 +232,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return placed[1].logits(last_hidden)
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return len(self._reader if self._indices is None else self._indices)
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         return self.read(index)
@@ -196,10 +256,16 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def _position(self, index: int) -> int:
         index = operator.index(index)
         if not -len(self) <= index < len(self):
-            raise IndexError(f"Sample {index} is out of range: the cache has {len(self)} samples.")
-        return index % len(self)
+            kind = "cache" if self._indices is None else "view"
+            raise IndexError(f"Sample {index} is out of range: the {kind} has {len(self)} samples.")
+        return index % len(self) if self._indices is None else int(self._indices.item(index))
 
     # Other modules of the core use the methods below, and also _over, _reader and _outputs.
+
+    def _overridden(self) -> str | None:
+        """Name a method by which a subclass gives other samples than the cache's."""
+        names = ("__getitem__", "__len__", "read")
+        return next((n for n in names if getattr(type(self), n) is not getattr(Dataset, n)), None)
 
     def _empty_sample(self) -> dict[str, torch.Tensor]:
         return {name: no_rows(output.field) for name, output in self._outputs.items()}
@@ -213,6 +279,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self, index: int, out: Mapping[str, NDArray[Any] | CodeRows], share: Share
     ) -> None:
         """Fill arrays for some of the keys with as many of a sample's tokens as they hold."""
+        if self._indices is not None:
+            index = self._indices.item(index)
         if coded := {name: rows for name, rows in out.items() if isinstance(rows, CodeRows)}:
             self._reader.read_codes(index, {name: self._outputs[name] for name in coded}, coded)
         targets = {name: rows for name, rows in out.items() if not isinstance(rows, CodeRows)}
@@ -245,6 +313,15 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             f"Dataset({self._reader.name!r}, samples={len(self)}, "
             f"fields={list(self.fields)}, layers={list(self.layers)})"
         )
+
+
+def as_dataset(given: object) -> Any:
+    """Turn torch's Subset of a Dataset into a view. Anything else is returned as it is."""
+    if type(given) is torch.utils.data.Subset:
+        whole = as_dataset(given.dataset)
+        if isinstance(whole, Dataset) and not whole._overridden():
+            return whole.subset(given.indices)
+    return given
 
 
 def open_reader(

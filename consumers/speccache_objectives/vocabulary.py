@@ -44,11 +44,12 @@ class DraftVocabulary:
         """Take the `size` most frequent supervised tokens, and list them by ascending id.
 
         Ties go to the lower id, also among tokens that never occur. No hidden state is read.
+        Of a view, only its own samples count.
         """
         dataset = cache.select(()) if isinstance(cache, Dataset) else Dataset(cache, fields=())
         target_size = padded_vocab_size(dataset.manifest)
         require_whole("size", size, 1, target_size)
-        if not dataset.manifest.totals.supervised_tokens:
+        if not dataset.supervised_counts.any():
             raise UsageError("This cache has no supervised token. Use a cache of answers.")
         counts = torch.zeros(target_size, dtype=torch.int64, device="cpu")
         for sample in dataset:

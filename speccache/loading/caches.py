@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
-from speccache.dataset import Dataset
+from speccache.dataset import Dataset, as_dataset
 from speccache.errors import UsageError
 from speccache.format import paths
-from speccache.format.hashing import field_meaning
+from speccache.format.hashing import checksum, field_meaning
 from speccache.format.identity import differences
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reading.work_stealing import Share
@@ -24,46 +24,52 @@ from speccache.reporting import name_some
 class Caches:
     def __init__(self, given: Dataset | Sequence[Dataset]) -> None:
         several: Any = given if isinstance(given, list | tuple) else [given]
-        self._datasets: list[Dataset] = list(several)
-        if not self._datasets:
+        self.datasets: list[Dataset] = [*map(as_dataset, several)]
+        if not self.datasets:
             raise UsageError("The Loader needs at least one Dataset.")
-        for dataset in self._datasets:
+        for dataset in self.datasets:
             _require_plain(dataset)
-        if len(self._datasets) > 1:
-            _require_all_alike(self._datasets)
-        codecs = {shard.codec.name for one in self._datasets for shard in one.manifest.shards}
+        if len(self.datasets) > 1:
+            _require_all_alike(self.datasets)
+        codecs = {shard.codec.name for one in self.datasets for shard in one.manifest.shards}
         if codecs - {"raw"}:
             # Import it now: a child forked while a reading thread imports it would wait forever.
             importlib.import_module("speccache.codecs.hidden")
-        self._starts = list(itertools.accumulate(map(len, self._datasets), initial=0))
-        self.lengths = np.concatenate([dataset.lengths for dataset in self._datasets])
-        self.digests = [dataset._reader.digest for dataset in self._datasets]
-        self.empty_sample = self._datasets[0]._empty_sample()
-        self.coded_keys = set.intersection(*(dataset._coded_keys() for dataset in self._datasets))
+        self._starts = list(itertools.accumulate(map(len, self.datasets), initial=0))
+        if not self._starts[-1]:
+            raise UsageError("The view has no sample. Give the Loader one that has some.")
+        self.lengths = np.concatenate([dataset.lengths for dataset in self.datasets])
+        self.digests = [dataset._reader.digest for dataset in self.datasets]
+        #: For each dataset, a checksum of its indices, or None if it is a whole cache.
+        self.views = [
+            None if one._indices is None else checksum(one._indices.astype("<i8").tobytes())
+            for one in self.datasets
+        ]
+        self.empty_sample = self.datasets[0]._empty_sample()
+        self.coded_keys = set.intersection(*(dataset._coded_keys() for dataset in self.datasets))
 
     def sources(self) -> list[str]:
-        return [source for dataset in self._datasets for source in dataset.sources]
+        return [source for dataset in self.datasets for source in dataset.sources]
 
     def read_into(
         self, sample: int, targets: Mapping[str, NDArray[Any] | CodeRows], share: Share
     ) -> None:
         number = bisect.bisect_right(self._starts, sample) - 1
-        self._datasets[number]._read_into(sample - self._starts[number], targets, share)
+        self.datasets[number]._read_into(sample - self._starts[number], targets, share)
 
 
 def _require_plain(dataset: object) -> None:
     kind = type(dataset)
-    if not issubclass(kind, Dataset):
+    if not isinstance(dataset, Dataset):
         raise UsageError(
             f"The Loader takes a speccache.Dataset or a list of them, not a {kind.__name__}. "
-            "Open a path with speccache.Dataset(path); for a part of it, give `limit` or `weights`."
+            "Open a path with speccache.Dataset(path); for a part of it, use its `subset`."
         )
-    for name in ("__getitem__", "__len__", "read"):
-        if getattr(kind, name) is not getattr(Dataset, name):
-            raise UsageError(
-                f"{kind.__name__} overrides {name}, which the Loader would bypass. Change the "
-                "batches instead, or use torch's DataLoader with collate_fn=speccache.collate."
-            )
+    if name := dataset._overridden():
+        raise UsageError(
+            f"{kind.__name__} overrides {name}, which the Loader would bypass. Change the "
+            "batches instead, or use torch's DataLoader with collate_fn=speccache.collate."
+        )
 
 
 class _Described(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from speccache.dataset import Dataset
+from speccache.dataset import Dataset, as_dataset
 from speccache.entry_points import LAYOUTS, load_plugins
 from speccache.errors import UsageError
 from speccache.format.fields import FIELD_ALIASES
@@ -114,9 +114,11 @@ def collate_for(
 
     `max_length` cuts each sample, and is the length of the rows where the trainer has a fixed one.
     """
-    if not isinstance(dataset, Dataset):
+    if not isinstance(dataset := as_dataset(dataset), Dataset):
         raise UsageError('collate_for takes a Dataset and a name, as in (dataset, "deepspec").')
     require_whole(1, max_length=max_length)
+    if not len(dataset):
+        raise UsageError("The view has no sample. Give collate_for one that has some.")
     return make_layout(layout, dataset, int(dataset.lengths.max()), max_length, None, options)
 
 

@@ -40,7 +40,7 @@ class Loader:
     Each pass is an epoch, and every rank gets the same number of steps in it.
 
     Args:
-        dataset: A Dataset, or several of one target to read as one.
+        dataset: A Dataset or a view of one, or several of one target to read as one.
         batch_size: Samples in a padded batch. 4 unless `max_tokens` is given.
         shuffle: Give each epoch an order of its own.
         seed: Decides every draw. All ranks need the same.
@@ -108,7 +108,7 @@ class Loader:
         lengths = self._lengths = self._caches.lengths
         self._layout: Layout | None = None
         if layout is not None:
-            datasets = [dataset] if isinstance(dataset, Dataset) else dataset
+            datasets = self._caches.datasets
             self._layout = make_layout(
                 layout,
                 datasets[0],
@@ -151,6 +151,8 @@ class Loader:
             "limit": limit and int(limit),
             "group_by_length": bool(group_by_length),
         }
+        if any(self._caches.views):
+            self._order_settings["views"] = self._caches.views
         if group_by_length:
             self._order_settings |= {
                 "max_tokens" if max_tokens else "batch_size": size,

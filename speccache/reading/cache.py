@@ -65,6 +65,11 @@ class Cache(Reader):
     def sample_id(self, index: int) -> str:
         return str(self.index.cell("id", index))
 
+    def plan_numbers(self) -> NDArray[np.int64]:
+        numbers: dict[str, int] = {}
+        of_shards = [numbers.setdefault(shard.plan, len(numbers)) for shard in self.manifest.shards]
+        return np.array(of_shards, np.int64)[self.index.numbers("shard")]
+
     def shard_of(self, index: int) -> str:
         return self.manifest.shards[int(self.index.cell("shard", index))].path
 

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
-from speccache.reading.selection import Output
+from speccache.reading.selection import Output, select
 from speccache.reading.work_stealing import Share
 
 if TYPE_CHECKING:
@@ -92,6 +93,19 @@ class Reader(ABC):
         self, index: int, outputs: Mapping[str, Output], targets: Mapping[str, "CodeRows"]
     ) -> None:
         raise NotImplementedError
+
+    def read_tokens(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return a sample's token ids and loss mask."""
+        arrays = self.read(index, self._token_outputs, slice(None))
+        return arrays["input_ids"], arrays["loss_mask"].astype(np.bool_, copy=False)
+
+    @cached_property
+    def _token_outputs(self) -> Mapping[str, Output]:
+        return select(self.fields, None, (), None)
+
+    def plan_numbers(self) -> NDArray[np.int64]:
+        """For each sample, which of a merged cache's captures wrote it."""
+        return np.zeros(len(self), np.int64)
 
     def shard_of(self, index: int) -> str:
         return WHOLE_CACHE

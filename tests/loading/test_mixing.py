@@ -82,7 +82,7 @@ def test_a_dataset_whose_own_reading_would_be_bypassed_is_refused(tmp_path):
     write_cache(tmp_path, numbered_prompts([3]))
     with pytest.raises(UsageError, match="Noisy overrides __getitem__"):
         Loader(Noisy(tmp_path))
-    for other in (str(tmp_path), torch.utils.data.Subset(Dataset(tmp_path), [0])):
+    for other in (str(tmp_path), torch.utils.data.Subset(Noisy(tmp_path), [0])):
         with pytest.raises(UsageError, match=r"takes a speccache\.Dataset"):
             Loader(other)
 
