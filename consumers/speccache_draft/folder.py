@@ -1,5 +1,6 @@
 """A draft's folder: the draft itself, a record of how it was made, and a checkpoint."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -144,6 +145,8 @@ def save(
     # A tokenizer with several chat templates saves them in a folder.
     files = [path for path in staging.rglob("*") if path.is_file()]
     for path in sorted(files, key=lambda path: (path.name != CHECKPOINT, path.name == RECORD)):
+        with contextlib.suppress(OSError):  # Some mounts have no modes.
+            shutil.copymode(staging / RECORD, path)  # safetensors ignores the umask.
         with path.open("rb") as written:
             os.fsync(written.fileno())
         final = staging.parent / path.relative_to(staging)
