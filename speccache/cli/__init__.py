@@ -9,7 +9,8 @@ import typer
 from typer.core import TyperCommand
 
 from speccache.cli import capture_command, check_commands, convert_command, repair_commands
-from speccache.cli.terminal import Terminal
+from speccache.cli.repeats import describe_repeats
+from speccache.cli.terminal import Terminal, warned_of
 from speccache.entry_points import COMMANDS, load_plugin
 from speccache.errors import UsageError
 from speccache.writing.ranks import Rank
@@ -25,10 +26,11 @@ _CORE_COMMANDS: dict[str, Callable[..., None]] = {
 }
 # click's UsageError. Newer versions of typer bring a private copy of click.
 _ParseError: Any = typer.BadParameter.__base__
+_REPEATS = "speccache.repeats"
 
 
 class _Command(TyperCommand):
-    """Reports a flag that cannot be parsed as any other mistake is, under --json too."""
+    """Reports a wrong or repeated flag as any other mistake is, under --json too."""
 
     allow_extra_args = True
 
@@ -39,6 +41,7 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         as_json = "--json" in args
         try:
+            ctx.meta[_REPEATS] = list(describe_repeats(self, ctx, args))
             if not (left_over := super().parse_args(ctx, args)):
                 return []
             cause = (
@@ -50,6 +53,10 @@ class _Command(TyperCommand):
         with Terminal(as_json=as_json).running() as terminal:
             terminal.quiet = not Rank.find().is_rank_zero
             raise UsageError(f"{cause}. See `speccache {self.name} --help`.")
+
+    def invoke(self, ctx: Any) -> Any:
+        with warned_of(ctx.meta[_REPEATS]):
+            return super().invoke(ctx)
 
 
 def make_app(wanted: str | None = None) -> typer.Typer:

@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Annotated, Any, Self, TextIO, cast
 
 import typer
@@ -22,6 +23,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on
 # Control characters but tab and newline, those that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _AGAIN = "and run the command again."
+_earlier_warnings: ContextVar[tuple[str, ...]] = ContextVar("earlier_warnings", default=())
 
 
 def printable(text: str) -> str:
@@ -76,7 +78,7 @@ class Terminal(Reporter):
     def __init__(self, *, as_json: bool) -> None:
         self.as_json = as_json
         self.quiet = False
-        self._warnings: list[str] = []
+        self._warnings = list(_earlier_warnings.get())
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")
@@ -152,6 +154,18 @@ class Terminal(Reporter):
             report = {"error": message, "exit_code": exit_code}
             _BestEffortStream(self._stdout).write(json.dumps(report) + "\n")
         return typer.Exit(exit_code)
+
+
+@contextlib.contextmanager
+def warned_of(messages: list[str]) -> Iterator[None]:
+    """Print warnings before a command starts, and add them to the --json of its own Terminal."""
+    for message in messages:
+        Terminal(as_json=False).warn(message)
+    token = _earlier_warnings.set(tuple(messages))
+    try:
+        yield
+    finally:
+        _earlier_warnings.reset(token)
 
 
 def _as_text(line: str | Text) -> Text:
