@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from replay import count_accepted, replay
 from sglang_capture import serving
 
@@ -38,6 +39,7 @@ LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GREEDY, SAMPLED = Policy(1, temperature=0), Policy(20, temperature=0.7)
 #: Prompts to train on, from the data's start, and to measure on, from its end.
 PROMPTS = {"states": 240, "states-held-out": 80, "policy": 128, "policy-held-out": 200}
+PROMPTS |= {"swap": 64, "swap-held-out": 32}
 DECODED_PROMPTS, PROMPT_CHARACTERS, NEW_TOKENS, LONGEST_BLOCK = 8, 300, 64, 7
 CODECS, SEEDS = ("raw", "compact", "compact:2.3%"), (0, 1, 2)
 LEAST_LENGTH, SERVED_TOLERANCE = 1.3, 0.02
@@ -89,24 +91,26 @@ class Study:
     def cache(self, name: str) -> Path:
         """The target's own answers to the prompts of that name."""
         settings = (
-            {"model": TARGET, "layers": "1,14,27", "temperature": 0}
+            {"layers": "1,14,27", "temperature": 0}
             if name.startswith("states")
-            else {"model": LARGER_TARGET, "fields": "topk", **vars(SAMPLED)}
+            else {"fields": "topk", **vars(SAMPLED)}
         )
+        settings |= {"model": LARGER_TARGET if name.startswith("policy") else TARGET}
         settings |= {"data": self.work / f"{name}.jsonl", "out": self.work / name, "dtype": "fp32"}
         settings |= {"generate": True, "max_new_tokens": NEW_TOKENS + LONGEST_BLOCK}
         settings |= {"device": "cpu", "engine_options": {"decode_tokens": 6144}}
         self.once(name, lambda: {"digest": speccache.capture(**settings).digest})
         return self.work / name
 
-    def train(self, name: str, algorithm: str, cache: Path, **more: Any) -> Result:
+    def train(self, name: str, example: str, cache: Path, **more: Any) -> Result:
         """Train the example's draft, and replay it on the held-out answers."""
-        config = REPOSITORY / "examples" / "drafts" / f"smollm2-{algorithm}.yaml"
-        values, out = load_config(config, TrainSettings), self.work / name
+        values, out = read_example(example), self.work / name
         values |= dict.fromkeys(("max_steps", "decay_steps"), self.scaled(values["max_steps"]))
         values |= {"cache": cache, "out": out, "device": "cpu", "save_every": 10**9} | more
+        algorithm = values["algorithm"]
         is_external = algorithm == "external"
-        answers = speccache.Dataset(self.cache(f"{'policy' if is_external else 'states'}-held-out"))
+        # A compressed copy, such as states-compact, is measured on its source's prompts.
+        answers = speccache.Dataset(self.cache(f"{cache.name.partition('-')[0]}-held-out"))
 
         def run() -> Result:
             shutil.rmtree(out, ignore_errors=True)  # A resumed run would give a wrong timing.
@@ -133,6 +137,10 @@ class Study:
         return self.once(f"{name}-evaluate", lambda: evaluate(settings))
 
 
+def read_example(name: str) -> Result:
+    return load_config(REPOSITORY / "examples" / "drafts" / f"smollm2-{name}.yaml", TrainSettings)
+
+
 def accept_length(run: Result) -> tuple[float, np.ndarray]:
     """Return the accepted length, and each prompt's share of its error."""
     counts = np.array(run["counts"])
@@ -145,14 +153,17 @@ def with_error(value: float, samples: np.ndarray, sign: str = "") -> str:
     return f"{value:{sign}.3f} ± {samples.std(ddof=1) / len(samples) ** 0.5:.3f}"
 
 
-def compare_with_start(study: Study, algorithm: str, cache: Path) -> tuple[Result, float]:
+def compare_with_start(
+    study: Study, example: str, cache: Path, name: str = "", **more: Any
+) -> tuple[Result, float]:
     """Return the trained run, and its gain in standard errors."""
-    run = study.train(algorithm, algorithm, cache)
-    start = study.train(f"{algorithm}-start", algorithm, cache, max_steps=0)
+    name = name or example
+    run = study.train(name, example, cache, **more)
+    start = study.train(f"{name}-start", example, cache, max_steps=0, **more)
     (after, errors), (before, errors_before) = accept_length(run), accept_length(start)
     totals, paired = np.sum(run["counts"], 0), errors - errors_before
     print(
-        f"{algorithm}: {run['step']} steps, {run['cpu_seconds'] / 60:.1f} CPU minutes, "
+        f"{name}: {run['step']} steps, {run['cpu_seconds'] / 60:.1f} CPU minutes, "
         f"{run['data_wait_share']:.2%} waiting for data. On {len(errors)} prompts: accepted length "
         f"{with_error(after, errors)}, untrained {with_error(before, errors_before)}, gain "
         f"{with_error(after - before, paired, '+')}; by position "
@@ -178,6 +189,24 @@ def show_attached(study: Study, algorithm: str) -> bool:
 
 def show_external(study: Study) -> bool:
     return compare_with_start(study, "external", study.cache("policy"))[1] > 2
+
+
+def show_swapped(study: Study) -> bool:
+    """The baseline has the same architecture and training, but starts from random weights."""
+    source, random_start = read_example("swapped")["draft_model"], study.work / "random-model"
+
+    def save_random() -> Result:
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(source)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(random_start)
+        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(random_start)
+        return {}
+
+    study.once(random_start.name, save_random)
+    cache = study.cache("swap")
+    swapped, gain = compare_with_start(study, "swapped", cache)
+    baseline, _ = compare_with_start(study, "swapped", cache, "random", draft_model=random_start)
+    return gain > 2 and accept_length(swapped)[0] > accept_length(baseline)[0]
 
 
 def show_served(study: Study) -> bool:
@@ -236,6 +265,7 @@ PARTS: dict[str, Callable[[Study], bool]] = {
     "eagle3": lambda study: show_attached(study, "eagle3"),
     "dspark": lambda study: show_attached(study, "dspark"),
     "external": show_external,
+    "swapped": show_swapped,
     "sglang": show_served,
     "codecs": show_codecs,
 }

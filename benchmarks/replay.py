@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import speccache
+from speccache_draft.dflash import DFlash
 from speccache_draft.dspark import DSpark
 from speccache_draft.eagle3 import Eagle3
 from speccache_draft.model import DraftModel
@@ -42,6 +43,8 @@ def _chances(draft: DraftModel, sample: Sample, policy: Policy, max_new_tokens: 
     exists, positions = positions < len(ids), positions.clamp(max=len(ids) - 1).flatten()
     if isinstance(draft, DSpark):
         logits = draft.logits(*draft(ids[None], sample["aux_hidden"][None], anchors.T))
+    elif isinstance(draft, DFlash):
+        logits = draft.lm_head(draft(ids[None], sample["aux_hidden"][None], anchors.T))
     elif isinstance(draft, Eagle3):
         logits = draft.lm_head(draft(ids[None], sample["aux_hidden"][None])[0, anchors[:, 0] - 1])
     else:

@@ -33,6 +33,7 @@ KEYS = {
         "accept_length acceptance_by_position answers mismatches near_ties prompts verify_steps "
         "warnings"
     ),
+    "export": "algorithm command digest draft_tokens path revision step target to warnings",
     "an error": "error exit_code",
 }
 
@@ -58,6 +59,7 @@ def reports(tmp_path_factory):
         "repair --salvage": ("repair", cache, "--salvage", root / "salvaged"),
         "train": ("train", "--cache", cache, "--algorithm=eagle3", "--max-steps=1", "--out", draft),
         "evaluate": ("evaluate", "--draft", draft, "--data", unseen, "--max-new-tokens", 4),
+        "export": ("export", draft, root / "served", "--to", "vllm"),
     }
     found = {name: run_json(*words) for name, words in commands.items()}
     return found | {"an error": run_json("inspect", root / "absent", code=2)}

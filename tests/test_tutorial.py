@@ -31,11 +31,18 @@ def results(tmp_path_factory):
 
 
 def test_the_steps_lead_from_prompts_to_a_draft_that_is_accepted(results):
-    preview, _, dry_run, capture, validation, _, evaluation = results
+    preview, _, dry_run, capture, validation, _, evaluation, _ = results
     assert (preview["samples"], dry_run["samples"], capture["samples"]) == (2, 92, 92)
     assert validation["valid"]
     assert len(evaluation["answers"]) == 8
     assert evaluation["accept_length"] > 1.05
+
+
+def test_the_serving_command_is_the_one_that_export_prints(results):
+    printed = shlex.split(results[-1]["command"])
+    # The tiny model is a folder, which a cache names by its absolute path.
+    printed[printed.index("--model-path") + 1] = MODEL
+    assert [*printed, "--dtype", "float32"] == SERVE
 
 
 def test_the_cache_holds_the_response_that_transformers_generates(results):
@@ -52,4 +59,4 @@ def test_the_served_draft_is_accepted_as_evaluate_says(results):
         words = BENCHMARK[1:]
         words[words.index("--url") + 1] = server.url
         served = run_json(*words)
-    assert served["accept_length"] == pytest.approx(results[-1]["accept_length"], abs=0.03)
+    assert served["accept_length"] == pytest.approx(results[-2]["accept_length"], abs=0.03)

@@ -1,5 +1,6 @@
-"""The base of DSpark and EAGLE-3, which use the target's hidden states, embedding and LM head."""
+"""The base of the drafts that use the target's hidden states, embedding and LM head."""
 
+import json
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from speccache import Dataset, Draft, UsageError, check_fit
-from speccache.plugin import read_text
+from speccache.plugin import HeadInfo, read_text
 from speccache_draft.config import DraftConfig
 from speccache_draft.layers import rms_norm
 from speccache_draft.model import DraftModel, Objective
@@ -51,8 +52,7 @@ class AttachedDraft(DraftModel):
         if settings.draft_vocab_size:
             vocabulary = DraftVocabulary.from_cache(dataset, settings.draft_vocab_size)
             draft.d2t, draft.t2d = vocabulary.d2t, vocabulary.t2d
-        scale = head.info.logit_multiplier / head.info.logit_divisor / head.info.hidden_divisor
-        draft.lm_head.weight.copy_(head.weight[draft.token_ids()]).mul_(scale)
+        draft.lm_head.weight.copy_(head.weight[draft.token_ids()]).mul_(head_scale(head.info))
         return draft
 
     def token_ids(self) -> Tensor:
@@ -66,27 +66,48 @@ class AttachedDraft(DraftModel):
             dataset, self.loss_kind, vocabulary=vocabulary, chunk_tokens=settings.chunk_tokens
         )
 
+    def weights(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.state_dict().items() if name != _EMBEDDING}
+
     def save(self, folder: Path) -> None:
-        (folder / "config.json").write_text(self.config.model_dump_json(indent=2) + "\n")
-        weights = {name: value for name, value in self.state_dict().items() if name != _EMBEDDING}
-        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+        save_checkpoint(folder, self.config.model_dump(), self.weights())
 
     @classmethod
     def load(cls, folder: str, embedding: Tensor) -> Self:
+        stored = cls.read(folder)
+        if (shape := tuple(stored.embed_tokens.weight.shape)) != embedding.shape:
+            raise UsageError(
+                f"{folder} is for a target whose embedding is {shape}, and this one's is "
+                f"{tuple(embedding.shape)}. Check --model."
+            )
+        draft = cls(stored.config, embedding)
+        draft.load_state_dict(stored.weights() | {_EMBEDDING: embedding})
+        return draft
+
+    @classmethod
+    def read(cls, folder: str) -> Self:
+        """Return a saved draft with its weights as they are stored, and an empty embedding."""
         try:
             text = read_text(Path(folder, "config.json"), what="draft's config")
             config = cls.config_class.model_validate_json(text)
-            if (shape := (config.vocab_size, config.hidden_size)) != embedding.shape:
-                raise UsageError(
-                    f"{folder} is for a target whose embedding is {shape}, and this one's is "
-                    f"{tuple(embedding.shape)}. Check --model."
-                )
-            draft = cls(config, embedding)
+            with torch.device("meta"):
+                embedding = torch.empty(config.vocab_size, config.hidden_size)
+                draft = cls(config, embedding)
             weights = load_file(Path(folder, "model.safetensors"))
-            draft.load_state_dict(weights | {_EMBEDDING: embedding})
+            draft.load_state_dict(weights | {_EMBEDDING: embedding}, assign=True)
         except (ValidationError, SafetensorError, RuntimeError, FileNotFoundError) as error:
             raise UsageError(
                 f"{folder} does not hold a whole draft: {error}\nRun its `speccache train` again, "
                 "which writes it anew from the checkpoint."
             ) from None
         return draft
+
+
+def head_scale(info: HeadInfo) -> float:
+    """The factor of the target's logits, which a draft's copy of the head includes."""
+    return info.logit_multiplier / info.logit_divisor / info.hidden_divisor
+
+
+def save_checkpoint(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

@@ -1,4 +1,4 @@
-"""The commands train and evaluate. Torch is imported only once one of them runs."""
+"""The commands train, evaluate and export. Torch is imported only once one of them runs."""
 
 import inspect
 from collections.abc import Callable
@@ -7,7 +7,13 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from speccache.plugin import JsonFlag, Rank, Settings, Terminal, load_config, require_extra
-from speccache_draft.settings import EvaluateSettings, TrainSettings, describe_default, flag
+from speccache_draft.settings import (
+    EvaluateSettings,
+    ExportSettings,
+    TrainSettings,
+    describe_default,
+    flag,
+)
 
 Kind = TypeVar("Kind", bound=Settings)
 Command = Callable[..., None]
@@ -103,3 +109,25 @@ def evaluate(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: A
         terminal.result(report, lines)
         if report["mismatches"]:
             raise typer.Exit(1)
+
+
+def export(
+    draft: Annotated[str, typer.Argument(metavar="DRAFT", help="A folder from `train`.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new folder.")],
+    to: Annotated[str, typer.Option(metavar="ENGINE", help="vllm or sglang.")],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The target to name in the command. Default: the cache's."
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a draft as a folder that vLLM or SGLang serves, with a model card."""
+    terminal = Terminal(as_json=as_json)
+    with terminal.running():
+        settings = ExportSettings.parse({"draft": draft, "out": out, "to": to, "model": model})
+        from speccache_draft import exporting
+
+        report = exporting.export(settings, terminal)
+        terminal.result(report, [f"Wrote {settings.out}. Serve it with:", report["command"]])

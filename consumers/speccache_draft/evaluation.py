@@ -10,6 +10,7 @@ from torch import Tensor
 from speccache import CaptureSettings, Reporter, UsageError
 from speccache.plugin import PromptSource
 from speccache_draft.algorithms import find_algorithm
+from speccache_draft.blocks import BlockDraft
 from speccache_draft.decoding import DecodingTarget, Verifier, speculate
 from speccache_draft.dspark import DSpark
 from speccache_draft.external import External
@@ -170,10 +171,13 @@ def _check_draft(
         and (text := source.tokenizer_json())
         and Tokenizer.from_str(text).get_vocab() != draft.tokenizer.get_vocab()
     ):
-        raise UsageError("The draft's tokenizer is not the target's. Check --draft and --model.")
+        raise UsageError(
+            "The draft's tokenizer is not the target's. Check --draft and --model, or train it "
+            "with --swap-vocabulary."
+        )
+    if isinstance(draft, BlockDraft) and (settings.draft_tokens or 0) > draft.draft_tokens:
+        raise UsageError(f"This draft's block gives {draft.draft_tokens}. Lower --draft-tokens.")
     if isinstance(draft, DSpark):
         draft.min_confidence = settings.confidence
-        if (settings.draft_tokens or 0) > draft.draft_tokens:
-            raise UsageError(f"This draft's block is {draft.draft_tokens}. Lower --draft-tokens.")
     elif settings.confidence:
         raise UsageError("Only a dspark draft has a confidence head. Leave out --confidence.")

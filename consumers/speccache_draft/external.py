@@ -8,10 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from speccache import Dataset, UsageError
+from speccache import Dataset, PreflightError, UsageError
 from speccache_draft.decoding import Continuation
 from speccache_draft.model import Batch, DraftModel, Draw, Loss, Objective
 from speccache_draft.settings import TrainSettings
+from speccache_draft.swapping import rebuild_rows, swap_vocabulary
 from speccache_objectives import SparseTVD, check_tokenizer
 
 
@@ -40,6 +41,7 @@ class External(DraftModel):
         self.model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise UsageError(f"The draft {name} lacks {missing[0]}. Give a whole checkpoint.")
+        self.context: int | None = getattr(self.model.config, "max_position_embeddings", None)
         for weight in self.parameters():
             # Off the file's map, where a product's last bits depend on the weight's alignment.
             weight.data = weight.data.clone()
@@ -49,7 +51,7 @@ class External(DraftModel):
         if settings.draft_model is None:
             raise UsageError(
                 "--algorithm external needs --draft-model: a small model with the target's "
-                "tokenizer."
+                "tokenizer, or with --swap-vocabulary any small model."
             )
         topk = dataset.manifest.field("topk_logprobs")
         if topk is None or topk.attributes.get("kind") != "policy":
@@ -59,10 +61,16 @@ class External(DraftModel):
             )
         SparseTVD(dataset)  # It checks the policy's settings, before anything is downloaded.
         draft = cls(settings.draft_model)
-        if dataset.tokenizer_json is not None:
-            check_tokenizer(dataset, draft.tokenizer)
-        context = getattr(draft.model.config, "max_position_embeddings", None)
-        if context and min(settings.max_length, dataset.lengths.max()) > context:
+        if settings.swap_vocabulary:
+            draft.tokenizer = swap_vocabulary(draft.model, draft.tokenizer, dataset)
+        elif dataset.tokenizer_json is not None:
+            try:
+                check_tokenizer(dataset, draft.tokenizer)
+            except PreflightError as error:
+                raise PreflightError(
+                    f"{error}\nTo give this draft the target's tokenizer, add --swap-vocabulary."
+                ) from None
+        if (context := draft.context) and min(settings.max_length, dataset.lengths.max()) > context:
             raise UsageError(f"Samples are past the draft's context. Give --max-length {context}.")
         return draft
 
@@ -73,6 +81,11 @@ class External(DraftModel):
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+    def match_padding(self, vocab_size: int) -> None:
+        """Engines want the target's number of rows, and unlike `propose` draft from all of them."""
+        real = min(len(self.tokenizer), len(self.model.get_input_embeddings().weight))
+        rebuild_rows(self.model, [[row] if row < real else [] for row in range(vocab_size)])
 
     def objective(self, settings: TrainSettings, dataset: Dataset) -> Objective:
         return SparseTVD(
@@ -96,6 +109,7 @@ class External(DraftModel):
         self._text.rewind(len(tokens) - 1)
         # A target may emit one of its padding rows, of which the draft may have fewer.
         unread = tokens[self._text.length :].clamp(max=len(token_ids) - 1)
-        while True:
+        # Learned positions end with the context, and the target goes on alone from there.
+        while not self.context or self._text.length + len(unread) <= self.context:
             unread = draw(self._text.read(unread, rows=1)[0, : len(token_ids)], token_ids)
             yield unread

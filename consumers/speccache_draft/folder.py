@@ -13,7 +13,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from speccache import Dataset, UsageError
-from speccache.plugin import read_text
+from speccache.plugin import HeadInfo, TargetInfo, read_text
 from speccache_draft.model import DraftModel
 from speccache_draft.settings import TrainSettings, flag
 
@@ -36,11 +36,21 @@ class TrainingRecord(BaseModel):
     digest: str
     #: A merged cache has several, which may differ in their data, template and even weights.
     plans: tuple[CachePlan, ...]
+    #: As in the cache's manifest. Earlier releases did not record these two.
+    target: TargetInfo | None = None
+    head: HeadInfo | None = None
 
     @property
     def target_plan(self) -> CachePlan:
         """The first plan that names its target, which one from another tool's cache may not."""
         return next((plan for plan in self.plans if "model" in plan.origin), CachePlan())
+
+    def open_cache(self) -> Dataset:
+        """Open the tokens of the cache that the draft was trained on."""
+        cache = Dataset(self.settings.cache, fields=())
+        if cache.manifest.digest != self.digest:
+            raise UsageError(f"{self.settings.cache} holds another cache now.")
+        return cache
 
 
 def read_record(folder: str) -> TrainingRecord | None:
@@ -134,6 +144,8 @@ def save(
         plans=tuple(
             CachePlan(origin=p.origin, identity=p.identity) for p in dataset.manifest.plans
         ),
+        target=dataset.manifest.target,
+        head=dataset.manifest.head,
     ).model_dump(mode="json")
     staging = Path(settings.out, _STAGING)
     shutil.rmtree(staging, ignore_errors=True)
@@ -142,11 +154,16 @@ def save(
         torch.save(state | {"record": record}, file)
     (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
     draft.save(staging)
+    publish(staging, last=RECORD)
+
+
+def publish(staging: Path, last: str) -> None:
+    """Move a folder's files into its parent: a checkpoint first, and `last` after all others."""
     # A tokenizer with several chat templates saves them in a folder.
     files = [path for path in staging.rglob("*") if path.is_file()]
-    for path in sorted(files, key=lambda path: (path.name != CHECKPOINT, path.name == RECORD)):
+    for path in sorted(files, key=lambda path: (path.name != CHECKPOINT, path.name == last)):
         with contextlib.suppress(OSError):  # Some mounts have no modes.
-            shutil.copymode(staging / RECORD, path)  # safetensors ignores the umask.
+            shutil.copymode(staging / last, path)  # safetensors ignores the umask.
         with path.open("rb") as written:
             os.fsync(written.fileno())
         final = staging.parent / path.relative_to(staging)

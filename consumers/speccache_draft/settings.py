@@ -1,4 +1,4 @@
-"""The settings of `train` and `evaluate`. Each is a flag, and a key of a `--config` file."""
+"""The settings of the commands. Each of `train` and `evaluate` is a flag, and a `--config` key."""
 
 import os
 import re
@@ -9,16 +9,23 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from speccache import UsageError
 from speccache.plugin import Settings
 
-Algorithm = Literal["dspark", "eagle3", "external"]
+Algorithm = Literal["dspark", "dflash", "eagle3", "external"]
+Engine = Literal["vllm", "sglang"]
 
 #: Each algorithm's own settings, with their defaults. None is taken from the cache, or required.
 _SIZES = dict.fromkeys(("num_heads", "num_kv_heads", "head_dim", "intermediate_size"))
 _ON_STATES = {"layers": None, "draft_vocab_size": None, "learning_rate": 1e-3, **_SIZES}
+_IN_BLOCKS = _ON_STATES | {"mask_token": None, "num_layers": 2, "num_anchors": 32}
 _DEFAULTS: dict[Algorithm, dict[str, Any]] = {
-    "dspark": _ON_STATES
-    | {"mask_token": None, "num_layers": 2, "block_size": 7, "num_anchors": 32, "markov_rank": 256},
+    "dspark": _IN_BLOCKS | {"block_size": 7, "markov_rank": 256},
+    "dflash": _IN_BLOCKS | {"block_size": 8},
     "eagle3": _ON_STATES | {"unroll": 4},
-    "external": {"draft_model": None, "deployment": False, "learning_rate": 3e-5},
+    "external": {
+        "draft_model": None,
+        "swap_vocabulary": None,
+        "deployment": False,
+        "learning_rate": 3e-5,
+    },
 }
 _MAX_DRAFTED = 4096
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -61,7 +68,7 @@ class TrainSettings(Settings):
 
     cache: Text = Field(description="The cache's folder or URL.")
     out: Folder = Field(description="The draft's folder: new, or a run to resume.")
-    algorithm: Algorithm = Field("dspark", description="dspark, eagle3 or external.")
+    algorithm: Algorithm = Field("dspark", description="dspark, dflash, eagle3 or external.")
 
     max_steps: int | None = _count(None, "Stop at this step. With no limit: one epoch.", least=0)
     max_minutes: float | None = Field(None, gt=0, description="Stop this run after so long.")
@@ -87,13 +94,14 @@ class TrainSettings(Settings):
     head_dim: int | None = _count(None, "A head's width. Default: the target's.")
     intermediate_size: int | None = _count(None, "The MLP's width. Default: the target's.")
 
-    mask_token: Text | None = Field(None, description="dspark: an unused token, or its id.")
-    num_layers: int | None = _count(None, "dspark: the draft's layers.")
-    block_size: int | None = _count(None, "dspark: tokens drafted at once.", most=_MAX_DRAFTED)
-    num_anchors: int | None = _count(None, "dspark: blocks drawn from each sample.")
+    mask_token: Text | None = Field(None, description="dspark, dflash: an unused token or its id.")
+    num_layers: int | None = _count(None, "dspark, dflash: the draft's layers.")
+    block_size: int | None = _count(None, "dspark, dflash: a block's tokens.", most=_MAX_DRAFTED)
+    num_anchors: int | None = _count(None, "dspark, dflash: blocks drawn from each sample.")
     markov_rank: int | None = _count(None, "dspark: the rank of the Markov head.")
     unroll: int | None = _count(None, "eagle3: drafting steps that are trained.", most=_MAX_DRAFTED)
     draft_model: Folder | None = Field(None, description="external: the model to start from.")
+    swap_vocabulary: bool | None = Field(None, description="external: take the target's tokens.")
     deployment: bool | None = Field(None, description="external: the deployment form of TVD.")
 
     def with_defaults(self) -> Self:
@@ -131,6 +139,15 @@ class EvaluateSettings(Settings):
     chat_template: Text | None = Field(None, description="In place of the tokenizer's.")
     device: Device | None = Field(None, description="Default: the first GPU, if any.")
     dtype: str | None = Field(None, description="Default: the target's on a GPU, fp32 on a CPU.")
+
+
+class ExportSettings(Settings):
+    """Which draft to write for which engine."""
+
+    draft: Folder
+    out: Folder
+    to: Engine
+    model: Text | None = None
 
 
 def describe_default(name: str) -> str:

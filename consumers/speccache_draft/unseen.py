@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from speccache import Dataset, Prompt, Reporter, SpeccacheError, UsageError
+from speccache import Prompt, Reporter, SpeccacheError, UsageError
 from speccache.plugin import PromptSource, Reject
 from speccache_draft.folder import TrainingRecord
 
@@ -48,9 +48,7 @@ def _was_trained_on(
     if record is None:
         return lambda prompt: False
     try:
-        cache = Dataset(record.settings.cache, fields=())
-        if cache.manifest.digest != record.digest:
-            raise UsageError(f"{record.settings.cache} holds another cache now.")
+        cache = record.open_cache()
     except SpeccacheError as error:
         reporter.warn(f"Prompts that training saw cannot be left out: {error}")
         return lambda prompt: False

@@ -17,12 +17,13 @@ def trained(space, tmp_path_factory):
     @functools.cache
     def train(algorithm):
         folder = tmp_path_factory.mktemp(algorithm)
-        space.train(algorithm, folder, max_steps=100)
+        # DFlash alone never sees the token before the one that it predicts.
+        space.train(algorithm, folder, max_steps=250 if algorithm == "dflash" else 100)
         return folder, space.evaluate(folder)
 
     return train
 
 
-@pytest.fixture(params=["dspark", "eagle3", "external"])
+@pytest.fixture(params=["dspark", "dflash", "eagle3", "external"])
 def algorithm(request):
     return request.param

@@ -11,8 +11,8 @@ from speccache_draft.settings import TrainSettings, flag
 from tests.support.commands import run_json
 from tests.support.models import conversations, save_model, save_rows
 
-#: One of the embedding's padding rows.
-MASK = 270
+#: A token that no prompt holds, and that `sharpen` keeps the target from writing.
+MASK = 259
 TRAINED_ROWS = 48
 
 
@@ -26,6 +26,7 @@ class Workspace:
     def settings(self, algorithm, **more):
         own = {
             "dspark": {"mask_token": MASK, "block_size": 3, "markov_rank": 32, "num_layers": 1},
+            "dflash": {"mask_token": MASK, "block_size": 4, "num_layers": 1, "learning_rate": 0.03},
             "eagle3": {"unroll": 3, "draft_vocab_size": 250},
             "external": {"draft_model": self.small},
         }
@@ -60,14 +61,14 @@ def flags(settings):
 
 
 def sharpen(model):
-    """Let the last token count for much, and make the next one likely and no padding row."""
+    """Let the last token count for much, and make the next one likely, and no mask or padding."""
     model.get_input_embeddings().weight.mul_(15)
-    model.get_output_embeddings().weight.mul_(4)[260:] = 0
+    model.get_output_embeddings().weight.mul_(4)[MASK:] = 0
 
 
-def make_workspace(folder, model_type="llama"):
+def make_workspace(folder, model_type="llama", **config):
     space = Workspace(
-        target=save_model(folder / "target", model_type, torch.float32, edit=sharpen),
+        target=save_model(folder / "target", model_type, torch.float32, edit=sharpen, **config),
         small=save_model(folder / "small", dtype=torch.float32, seed=1, num_hidden_layers=1),
         data=save_rows(folder / "rows.jsonl", conversations(TRAINED_ROWS + 8)),
         cache=folder / "cache",

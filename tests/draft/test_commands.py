@@ -155,6 +155,10 @@ def test_any_language_model_can_be_evaluated_as_a_draft(space):
         ("dspark", {"unroll": 2}, 2, "--unroll has no effect"),
         ("dspark", {"max_steps": "many"}, 2, "--max-steps"),
         ("dspark", {"learning_rate": 1e30}, 2, "NaN or Inf"),
+        ("dflash", {"mask_token": None}, 2, "dflash needs --mask-token"),
+        ("dflash", {"block_size": 1}, 2, "includes its anchor"),
+        ("dflash", {"markov_rank": 8}, 2, "--markov-rank has no effect"),
+        ("eagle3", {"swap_vocabulary": True}, 2, "--swap-vocabulary has no effect"),
         ("eagle3", {"layers": "0,1,3"}, 2, "three decoder layers"),
         ("eagle3", {"draft_vocab_size": 261}, 2, "past the target's 260"),
         ("external", {"draft_model": None}, 2, "needs --draft-model"),
@@ -210,7 +214,7 @@ def test_evaluate_refuses_or_warns(space, tmp_path):
     space.train("dspark", draft, max_steps=0, cache=cache)
     for more, message in [
         ({"split": "train[:5]"}, "no prompt that is not in the draft's cache"),
-        ({"draft_tokens": 4}, "block is 3"),
+        ({"draft_tokens": 4}, "block gives 3"),
         ({"top_p": 0.9}, "Give a --temperature"),
         ({"model": space.small}, "the target has 1"),
         ({"model": save_model(tmp_path / "wide", hidden_size=64)}, "embedding is (272, 32)"),

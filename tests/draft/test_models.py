@@ -7,17 +7,19 @@ import pytest
 import torch
 
 import speccache
-from speccache_draft.dspark import draw_anchors
+from speccache_draft.blocks import draw_anchors
 
 ANCHOR = 20
 
 
 def drafted_logits(algorithm, draft, ids, aux):
     """From the training forward: the logits for the three tokens after ANCHOR."""
+    # The other anchors' blocks hold later tokens, which must not leak either.
+    anchors = torch.tensor([[ANCHOR + 1, ANCHOR, ANCHOR + 2]])
     if algorithm == "dspark":
-        # The other anchors' blocks hold later tokens, which must not leak either.
-        anchors = torch.tensor([[ANCHOR + 1, ANCHOR, ANCHOR + 2]])
         return draft.logits(*draft(ids[None], aux[None], anchors))[0, 1]
+    if algorithm == "dflash":
+        return draft.lm_head(draft(ids[None], aux[None], anchors))[0, 1]
     if algorithm == "eagle3":
         return draft.lm_head(draft(ids[None], aux[None]))[0, ANCHOR - 1]
     return draft(ids[None])[0, ANCHOR : ANCHOR + 3, 0, :260]
@@ -40,7 +42,10 @@ def test_no_position_sees_the_token_that_it_predicts(space, algorithm):
         predicted = ANCHOR + 1 + slot
         # When drafting, the target has not yet read the anchor.
         assert not changes(slot, first_token=predicted, first_state=ANCHOR)
-        assert changes(slot, first_token=predicted - 1, first_state=ANCHOR)
+        # A DFlash slot sees no drafted token, but only the anchor.
+        sees_previous = algorithm != "dflash" or slot == 0
+        assert changes(slot, first_token=predicted - 1, first_state=ANCHOR) == sees_previous
+        assert changes(slot, first_token=ANCHOR, first_state=ANCHOR)
         assert changes(slot, predicted, first_state=ANCHOR - 1) == (algorithm != "external")
 
 
@@ -83,6 +88,24 @@ def test_dsparks_loss_is_its_formula(space):
                 confidence = -(1 - l1 / 2) * sure[slot].log() - l1 / 2 * (1 - sure[slot]).log()
                 total += math.exp(-slot / 4) * (-0.1 * q[ids[place]].log() + 0.9 * l1 + confidence)
                 weights += math.exp(-slot / 4)
+    torch.manual_seed(0)
+    loss = draft.loss(speccache.collate(samples), objective)
+    assert loss.weight.item() == pytest.approx(weights, rel=1e-4)
+    assert loss.total.item() == pytest.approx(total.item(), rel=1e-4)
+
+
+@torch.no_grad()
+def test_dflashs_loss_is_the_cross_entropy_of_each_masks_own_token(space):
+    draft, objective, dataset = space.create("dflash", num_anchors=1000)
+    samples, total, weights = [dataset[0], dataset[1]], 0, 0
+    for sample in samples:
+        ids, aux = sample["input_ids"], sample["aux_hidden"]
+        for anchor in sample["loss_mask"].nonzero()[:, 0].tolist():
+            block = draft.blocks_at(torch.tensor([[anchor]]), ids[None], aux[None])[0, 0]
+            for slot in range(1, min(4, len(ids) - anchor)):
+                log_q = draft.lm_head(block[slot]).log_softmax(-1)
+                total -= math.exp(-(slot - 1) / 4) * log_q[ids[anchor + slot]]
+                weights += math.exp(-(slot - 1) / 4)
     torch.manual_seed(0)
     loss = draft.loss(speccache.collate(samples), objective)
     assert loss.weight.item() == pytest.approx(weights, rel=1e-4)
