@@ -3,15 +3,16 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PARALLEL := --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/pytest $(PARALLEL)
-QUICK := "not (slow or s3 or sglang or peers)"
+QUICK := "not (slow or s3 or sglang or vllm or peers)"
 DEMO := build/demo
 BENCH_DATA = $(if $(DATA),--data $(DATA)) $(if $(LIMIT),--limit $(LIMIT))
 WEED ?= build/seaweedfs/bin/weed
 SGLANG ?= build/sglang
+VLLM ?= build/vllm
 PEERS ?= build/peers
 OLDEST ?= build/oldest
 FUZZ_SECONDS ?= 60
-CPU_TESTS := test test-slow test-s3 test-sglang test-peers test-oldest
+CPU_TESTS := test test-slow test-s3 test-sglang test-vllm test-peers test-oldest
 
 .PHONY: demo $(CPU_TESTS) test-gpu fuzz bench bench-sglang lint format
 
@@ -60,6 +61,15 @@ test-sglang: $(INSTALLED) $(SGLANG)/.installed
 $(SGLANG)/.installed: producers/speccache_sglang/server/requirements-cpu.txt
 	$(PYTHON) -m venv $(SGLANG)
 	$(SGLANG)/bin/pip install --no-deps --no-compile --requirement $<
+	touch $@
+
+# So does vLLM.
+test-vllm: $(INSTALLED) $(VLLM)/.installed
+	SPECCACHE_TEST_VLLM=$(abspath $(VLLM)) $(BIN)/pytest -m vllm
+
+$(VLLM)/.installed: producers/speccache_vllm/server/requirements-cpu.txt
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --no-deps --no-compile --requirement $<
 	touch $@
 
 # The tests run in the peers' environment, and capture in ours. Nothing is compiled for a GPU.

@@ -1,0 +1,1 @@
+"""The producer that captures from a vLLM server, and that server's benchmark."""
