@@ -14,7 +14,7 @@ OLDEST ?= build/oldest
 FUZZ_SECONDS ?= 60
 CPU_TESTS := test test-slow test-s3 test-sglang test-vllm test-peers test-oldest
 
-.PHONY: demo $(CPU_TESTS) test-gpu fuzz bench bench-sglang lint format
+.PHONY: demo $(CPU_TESTS) test-gpu fuzz bench bench-sglang bench-vllm lint format
 
 demo: $(INSTALLED)
 	rm -rf $(DEMO)
@@ -39,7 +39,7 @@ test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install uv
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct \
-		--editable ".[capture,hub-data,s3,sglang]"
+		--editable ".[capture,hub-data,s3,sglang,vllm]"
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --editable ".[dev]"
 	$(OLDEST)/bin/pytest $(PARALLEL) -m $(QUICK)
 
@@ -94,7 +94,10 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/capture.py $(BENCH_DATA)
 
 bench-sglang: $(INSTALLED) $(SGLANG)/.installed
-	$(BIN)/python benchmarks/sglang_capture.py --environment $(SGLANG) $(BENCH_DATA)
+	$(BIN)/python benchmarks/server_capture.py sglang --environment $(SGLANG) $(BENCH_DATA)
+
+bench-vllm: $(INSTALLED) $(VLLM)/.installed
+	$(BIN)/python benchmarks/server_capture.py vllm --environment $(VLLM) $(BENCH_DATA)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

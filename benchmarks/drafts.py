@@ -22,7 +22,7 @@ import numpy as np
 import torch
 import transformers
 from replay import count_accepted, replay
-from sglang_capture import serving
+from server_capture import serving
 
 import speccache
 from speccache.plugin import file_sha256, load_config

@@ -18,6 +18,7 @@ MODULES = [
     "speccache",
     "speccache.plugin",
     "speccache.testing",
+    "speccache_benchmark",
     "speccache_draft",
     "speccache_forward",
     "speccache_objectives",
@@ -26,6 +27,7 @@ MODULES = [
     "speccache_server",
     "speccache_sglang",
     "speccache_topk",
+    "speccache_vllm",
 ]
 
 #: Classes that public names hand out. Their members are public, and where they live is not.
@@ -63,8 +65,8 @@ INTERNAL = {
     "Preflight": "plan",
     "Recipe": "stored_fields",
     "RejectLimit": "noun rate seen",
-    "StoredTarget": "build_options build_skeleton config config_is_rebuilt count_experts "
-    "model_class prefer_remote_code rope_switch runs_remote_code skeleton unrunnable",
+    "StoredTarget": "build_options build_skeleton config_is_rebuilt count_experts "
+    "model_class prefer_remote_code runs_remote_code skeleton",
     "Writer": "job_has_work plan rewrite shards_verified",
 }
 

@@ -43,7 +43,13 @@ def test_the_command_installs_what_is_lacking_into_this_python(monkeypatch):
 
 @pytest.mark.parametrize(
     ("extra", "package"),
-    [("capture", "greenlet"), ("sglang", "transformers"), ("s3", "s3fs"), ("hub-data", "datasets")],
+    [
+        ("capture", "greenlet"),
+        ("sglang", "transformers"),
+        ("vllm", "httpx"),
+        ("s3", "s3fs"),
+        ("hub-data", "datasets"),
+    ],
 )
 def test_each_extra_is_known_by_its_packages_and_not_by_our_name(monkeypatch, extra, package):
     install(monkeypatch)

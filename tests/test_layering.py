@@ -28,10 +28,11 @@ LAYERS = """
     speccache_objectives speccache_prompts speccache_topk
     speccache_forward speccache_peers
     speccache_draft speccache_server
-    speccache_sglang
+    speccache_sglang speccache_vllm
+    speccache_benchmark
 """
 LAYER_OF = {part: n for n, line in enumerate(LAYERS.splitlines()) for part in line.split()}
-ENGINES = {"accelerate", "datasets", "sglang", "transformers"}
+ENGINES = {"accelerate", "datasets", "sglang", "transformers", "vllm"}
 
 
 def read_imports(root):
@@ -91,7 +92,7 @@ def is_public(module, member):
 
 def test_the_tree_keeps_its_layers():
     imports = read_imports(REPOSITORY)
-    assert len(set(map(package_of, imports))) == 9
+    assert len(set(map(package_of, imports))) == 11
     assert list(faults(imports)) == []
 
 

@@ -208,7 +208,7 @@ class Target(StoredTarget):
         if settings.url:
             raise UsageError(
                 "--url names a server, and this engine runs the model itself. Add --engine "
-                "sglang, or leave --url out."
+                "sglang or --engine vllm, or leave --url out."
             )
         self.options = options = parse_options(EngineOptions, settings)
         self.device = choose_device(settings)

@@ -9,12 +9,15 @@ import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
+import pydantic
 
 from speccache import CaptureError, UsageError
+
+Parsed = TypeVar("Parsed", bound=pydantic.BaseModel)
 
 _CONNECT_SECONDS = 10
 _INFO_SECONDS = 60
@@ -32,6 +35,17 @@ class UnavailableError(RetryableError):
 
 class BadValuesError(RetryableError):
     """Values that no cache may hold. If they recur, the message is the sample's reject reason."""
+
+
+class WrongApiError(CaptureError):
+    """The server does not answer as this engine does."""
+
+
+class RefusedError(CaptureError):
+    """The server has refused a request, and would do so again."""
+
+    #: Its own words.
+    reply = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,14 +107,28 @@ class ServerConnection:
 
     async def get(self, route: str) -> dict[str, Any]:
         """Return the JSON object at one of the routes that describe the server."""
-        body = await self._request("GET", route, None, _INFO_BYTES, _INFO_SECONDS)
+        text = await self.get_text(route)
         try:
-            return dict(json.loads(body))
+            return dict(json.loads(text))
         except (ValueError, TypeError):
             raise self.wrong_api_error(route) from None
 
+    async def get_text(self, route: str) -> str:
+        body = await self._request("GET", route, None, _INFO_BYTES, _INFO_SECONDS)
+        return body.decode(errors="replace")
+
     async def post(self, route: str, request: dict[str, Any], max_bytes: int) -> bytearray:
         return await self._request("POST", route, request, max_bytes, self._timeout)
+
+    def parse(self, model: type[Parsed], body: bytes | bytearray) -> Parsed:
+        try:
+            return model.model_validate_json(body)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "its JSON"
+            raise RetryableError(
+                f"gave a malformed reply ({self.quote(where)}: {first['msg']})"
+            ) from None
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -142,10 +170,12 @@ class ServerConnection:
             )
         if method == "GET":
             raise self.wrong_api_error(route)
-        raise CaptureError(f"The server at {self.url} refused a request with {status}: {text}.")
+        refusal = RefusedError(f"The server at {self.url} refused a request with {status}: {text}.")
+        refusal.reply = text
+        raise refusal
 
-    def wrong_api_error(self, route: str) -> CaptureError:
-        return CaptureError(
+    def wrong_api_error(self, route: str) -> WrongApiError:
+        return WrongApiError(
             f"{self.url} does not answer {route} as {self._api.name} {self._api.version} does. "
             "Give the address of the server itself, not of a router, and upgrade an older "
             f"{self._api.name}."

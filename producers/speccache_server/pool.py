@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from speccache import CaptureError, PreflightError, Reporter
 from speccache_server.connection import (
@@ -49,6 +49,16 @@ class ServerOptions(BaseModel):
     retries: NonNegativeInt = 5
     #: The folder that the server's printed command names for its files.
     spool: str = Field(default_factory=_default_spool, min_length=1)
+    store_head: bool = True
+
+    #: The server's own path of the model, where that differs from --model.
+    server_model: str | None = None
+    kv_cache_dtype: str | None = None
+    allow_untested_version: bool = False
+
+    # These two only shape the server's command.
+    tp_size: PositiveInt = 1
+    cpu: bool = False
 
 
 class Inspector(Protocol[Checked]):
@@ -95,18 +105,18 @@ class ServerPool(Generic[Checked]):
         ]
         self._slots = asyncio.Semaphore(options.concurrency * len(urls))
 
-    async def connect(self, command: str, *, dry_run: bool = False) -> list[Checked]:
-        """Inspect every server. A dry run skips those that are down.
+    async def connect(self, command: str, *, dry_run: bool = False) -> dict[str, Checked]:
+        """Inspect every server, and return them by URL. A dry run skips those that are down.
 
         Errors quote `command` as the way to start a server that fits.
         """
         start = f"This command starts a server that fits:\n{command}"
         retries = 0 if dry_run else min(self._options.retries, 2)
-        checked = []
+        checked = {}
         for server in self._servers:
             url = server.connection.url
             try:
-                checked.append(await self._connect(server, retries))
+                checked[url] = await self._connect(server, retries)
             except PreflightError as error:
                 if dry_run:
                     raise

@@ -43,6 +43,17 @@ class SpoolFolder:
         _remove_if_abandoned(Path(self._lock.lock_file))
 
 
+class SpoolFolders(dict[Path, SpoolFolder]):
+    """The client's folder in each spool, which is opened on first use."""
+
+    def __missing__(self, root: Path) -> SpoolFolder:
+        return self.setdefault(root, SpoolFolder(root))
+
+    def close(self) -> None:
+        for folder in self.values():
+            folder.close()
+
+
 def _remove_if_abandoned(lock: Path) -> None:
     """A client holds its lock for as long as it lives."""
     with contextlib.suppress(OSError), filelock.FileLock(lock, blocking=False):

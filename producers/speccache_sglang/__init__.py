@@ -1,7 +1,7 @@
 """The producer that captures from an SGLang server, and that server's benchmark."""
 
 # Nothing is imported here, so that the server can import the hook with only torch beside it.
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from speccache import CaptureSettings
@@ -17,4 +17,12 @@ def make_producer(settings: "CaptureSettings") -> "Producer":
     return SGLangProducer(settings)
 
 
-__all__: list[str] = []
+def benchmark_engine() -> tuple[Any, Any]:
+    """Return the first two arguments of `speccache_server.compare_servers`."""
+    from speccache_sglang.benchmark_client import describe
+    from speccache_sglang.launch import API
+
+    return API, describe
+
+
+__all__ = ["benchmark_engine"]

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from speccache_forward import StoredTarget
-from speccache_server import RetryableError, ServerConnection
-from speccache_sglang.compatibility import model_mismatch
+from speccache_server import RetryableError, ServerConnection, model_mismatch
 from speccache_sglang.replies import Reply
 
 _REPLY_BYTES_PER_TOKEN = 1024
@@ -21,12 +20,14 @@ class SGLangBenchmarkClient:
         if "EAGLE" in str(self.draft):
             self.depth = min(self.depth, info["speculative_num_steps"])
         self.longest = int(info["max_req_input_len"]) - 1
-        self._model = model
+        self._model_type = model.get("model_type")
         self._steps: Counter[int] = Counter()
 
     def model_problem(self, target: StoredTarget) -> str | None:
         # A path that cannot be read here is assumed to hold the user's model.
-        return model_mismatch(target, self._model, self.model_path)
+        return model_mismatch(
+            target, self.model_path, alias=self.model_path, model_type=self._model_type
+        )
 
     async def generate(
         self,

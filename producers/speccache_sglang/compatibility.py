@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from speccache import CaptureSettings, SpeccacheError
-from speccache_forward import StoredTarget
+from speccache_server import model_mismatch
 from speccache_sglang.kv_cache import kv_flag
 from speccache_sglang.launch import CONTEXT_MARGIN, HOOK_NAME, Requirements
 from speccache_sglang.server.speccache_hook import PROTOCOL
@@ -77,15 +76,18 @@ def mismatches(
             "allow_untested_version=true and check with `speccache validate --teacher`."
         )
         return
-    if problem := model_mismatch(needs.target, model, options.server_model):
+    path, model_type = str(model["model_path"]), model.get("model_type")
+    if problem := model_mismatch(
+        needs.target, path, alias=options.server_model, model_type=model_type
+    ):
         yield (
             f"{problem} Start it with --model-path {shlex.quote(needs.model_path)}. If it has a "
             "copy of the same files under another path, name that in --engine-option "
             "server_model=PATH."
         )
     checkpoint, revision = needs.target.checkpoint, info.get("revision") or "main"
-    is_from_hub = checkpoint.revision and model["model_path"] == checkpoint.location
-    if is_from_hub and revision not in needs.revisions:
+    is_from_hub = checkpoint.revision and path == checkpoint.location
+    if is_from_hub and revision not in (needs.settings.revision or "main", checkpoint.revision):
         yield f"It serves the revision {revision}. Start it with --revision {checkpoint.revision}."
     yield from _numeric_mismatches(needs, info, model)
     yield from _capture_mismatches(needs, info)
@@ -93,7 +95,7 @@ def mismatches(
         if info.get(name) and info[name] not in also_off:
             yield f"It would corrupt the capture with --{name.replace('_', '-')}. Leave that out."
     longest = read_server_info(info, model).longest_prompt
-    if needs.length_is_given and (needs.max_length or 0) > longest:
+    if (needs.settings.max_length or 0) > longest:
         yield f"{too_short(longest, needs.max_length or 0)} Or give --max-length {longest}."
 
 
@@ -104,29 +106,6 @@ def too_short(longest: int, length: int) -> str:
     )
 
 
-def wrong_dtype(served: str, wanted: str) -> str:
-    return (
-        f"It computes in {served}, and the capture is in {wanted}. Start it with --dtype {wanted}."
-    )
-
-
-def model_mismatch(target: StoredTarget, model: Mapping[str, Any], alias: str | None) -> str | None:
-    """Compare by content where the server's folder can be read here, and else by name."""
-    ours, path = target.checkpoint, str(model["model_path"])
-    problem = f"It serves {path}, which is not --model {ours.name}."
-    if model.get("model_type") not in (None, target.info.model_type, ours.config.get("model_type")):
-        return problem
-    if not (Path(path).is_absolute() and Path(path, "config.json").is_file()):
-        return None if Path(path) in (Path(ours.location), Path(alias or ours.name)) else problem
-    if Path(path).resolve() == Path(ours.location).resolve():
-        return None
-    try:
-        theirs = StoredTarget(CaptureSettings(model=path, data=("unused",), out="unused"))
-        return None if theirs.content() == target.content() else problem
-    except SpeccacheError:
-        return problem
-
-
 def _numeric_mismatches(
     needs: Requirements, info: Mapping[str, Any], model: Mapping[str, Any]
 ) -> Iterator[str]:
@@ -134,7 +113,7 @@ def _numeric_mismatches(
     # What "auto" came to shows in the first reply.
     dtype = _DTYPE_NAMES.get(info["dtype"], info["dtype"])
     if dtype not in ("auto", target.dtype_name):
-        yield wrong_dtype(dtype, target.dtype_name)
+        yield needs.dtype_mismatch(dtype)
     if info.get("quantization") and not target.quantisation:
         yield "It quantises the weights, which the cache could not say. Leave out --quantization."
     if model.get("load_format") == "dummy":

@@ -2,26 +2,33 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from speccache import PreflightError
-from speccache_server import BadValuesError, RetryableError, ServerConnection, SpoolFolder
+from speccache_server import (
+    BadValuesError,
+    LogitsMismatchError,
+    RetryableError,
+    ServerConnection,
+    SpoolFolders,
+    mismatch_error,
+)
 from speccache_sglang.compatibility import ServerInfo, mismatches, read_server_info, too_short
 from speccache_sglang.launch import Requirements
-from speccache_sglang.prefill import CheckedServer, LogitsMismatchError
+from speccache_sglang.prefill import CheckedServer
 from speccache_sglang.spool_files import NoFilesError
 
 
 class SGLangInspector:
     def __init__(
-        self, needs: Requirements, probe: Callable[[CheckedServer], Awaitable[object]]
+        self,
+        needs: Requirements,
+        probe: Callable[[CheckedServer], Awaitable[object]],
+        json_causes: dict[str, str],
     ) -> None:
         self._needs, self._options = needs, needs.options
         self._probe = probe
-        self._spools: dict[Path, SpoolFolder] = {}
-        #: By URL, why a server's hidden states travel as JSON, if they do.
-        self.json_causes: dict[str, str] = {}
+        self._spools = SpoolFolders()
+        self._json_causes = json_causes
 
     async def read_settings(self, connection: ServerConnection) -> Mapping[str, Any]:
         info = await connection.get("/server_info")
@@ -43,15 +50,15 @@ class SGLangInspector:
                 f"describes itself in an unknown way ({connection.quote(repr(error))})"
             ) from None
         if problems:
-            raise _mismatch_error(connection, *problems)
+            raise mismatch_error(connection, *problems)
         try:
             return await self._choose_transport(connection, info)
         except LogitsMismatchError as error:
-            raise _mismatch_error(
+            raise mismatch_error(
                 connection, f"It {error}. Start it with --model-path {self._needs.model_path}."
             ) from None
         except BadValuesError as error:
-            raise _mismatch_error(
+            raise mismatch_error(
                 connection,
                 f"It gives {error} for a few plain tokens. Check its weights and --dtype.",
             ) from None
@@ -61,8 +68,7 @@ class SGLangInspector:
         return too_short(longest, length) if length > longest else None
 
     def close(self) -> None:
-        for spool in self._spools.values():
-            spool.close()
+        self._spools.close()
 
     async def _choose_transport(
         self, connection: ServerConnection, info: ServerInfo
@@ -72,11 +78,9 @@ class SGLangInspector:
             cause = "transport=json asks for it"
         elif info.spool is not None:
             try:
-                if info.spool not in self._spools:
-                    self._spools[info.spool] = SpoolFolder(info.spool)
                 server = CheckedServer(connection, info, self._spools[info.spool])
                 await self._probe(server)
-                self.json_causes.pop(connection.url, None)
+                self._json_causes.pop(connection.url, None)
                 return server
             except (NoFilesError, OSError) as error:
                 cause = (
@@ -84,23 +88,18 @@ class SGLangInspector:
                     f"can write ({error if isinstance(error, OSError) else 'no file came'})"
                 )
         if transport == "files":
-            raise _mismatch_error(
+            raise mismatch_error(
                 connection,
                 f"States cannot travel as files: {cause}. Name a shared folder in --engine-option "
                 "spool=FOLDER and start it anew, or leave out transport=files.",
             )
         if info.lacks_for_json:
-            raise _mismatch_error(
+            raise mismatch_error(
                 connection,
                 f"States must travel as JSON, since {cause}. Its replies would then lack rows: "
                 f"start it with {info.lacks_for_json}.",
             )
-        self.json_causes[connection.url] = cause
+        self._json_causes[connection.url] = cause
         server = CheckedServer(connection, info, None)
         await self._probe(server)
         return server
-
-
-def _mismatch_error(connection: ServerConnection, *problems: str) -> PreflightError:
-    listed = "".join(f"\n- {problem}" for problem in problems)
-    return PreflightError(f"The server at {connection.url} does not fit this capture.{listed}")

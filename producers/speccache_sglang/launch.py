@@ -2,18 +2,12 @@
 
 import json
 import os
-import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
-from urllib.parse import urlsplit
+from typing import Literal
 
-from speccache import CaptureSettings, Field, UsageError
-from speccache_forward import StoredTarget
-from speccache_server import ServerApi, is_loopback
+from speccache import CaptureSettings, UsageError
+from speccache_server import ServerApi, ServerOptions, ServerRequirements, shell_command
 from speccache_sglang.kv_cache import default_kv_dtype, kv_flag
-from speccache_sglang.options import SGLangOptions
 from speccache_sglang.server import speccache_hook
 
 API = ServerApi(
@@ -46,61 +40,39 @@ _AUX_METHODS = {
 }
 
 
-@dataclass(frozen=True)
-class Requirements:
-    target: StoredTarget
-    options: SGLangOptions
-    #: In the cache's order, without the slot `final`.
-    layers: tuple[int, ...]
-    aux_methods: tuple[str, ...]
-    routes: Field | None
-    max_length: int | None
-    #: Whether the user chose that length. Otherwise it is the model's context.
-    length_is_given: bool
-    revisions: tuple[str | None, ...]
-    #: The KV cache that the checkpoint is made for.
-    default_kv_dtype: str
+class SGLangOptions(ServerOptions):
+    transport: Literal["auto", "files", "json"] = "auto"
+    aux_method: Literal["DFLASH", "EAGLE3", "DSPARK"] | None = None
 
-    @classmethod
-    def find(
-        cls,
-        settings: CaptureSettings,
-        target: StoredTarget,
-        options: SGLangOptions,
-        fields: Sequence[Field],
-    ) -> Self:
-        by_name = {field.name: field for field in fields}
-        aux = by_name.get("aux_hidden")
-        layers = tuple(n for n in aux.layers or () if n != "final") if aux else ()
-        last = target.info.num_layers - 1
-        if {-1, last} & set(layers):
+
+class Requirements(ServerRequirements[SGLangOptions]):
+    api = API
+
+    def __init__(self, settings: CaptureSettings) -> None:
+        if "last_hidden_prenorm" in settings.fields:
+            raise UsageError(
+                "SGLang does not give the state before the final norm. Leave prenorm out of "
+                "--fields, or use --engine transformers."
+            )
+        super().__init__(settings, SGLangOptions)
+        info = self.target.info
+        last = info.num_layers - 1
+        if {-1, last} & set(self.layers):
             raise UsageError(
                 f"SGLang gives neither the embedding's output (-1) nor the last layer's ({last}). "
                 f"Choose --layers from 0 to {last - 1} and final, or use --engine transformers."
             )
-        return cls(
-            target=target,
-            options=options,
-            layers=layers,
-            aux_methods=_aux_methods(target.info.model_type, options) if layers else (),
-            routes=by_name.get("routed_experts"),
-            max_length=settings.max_length or target.info.context_length,
-            length_is_given=settings.max_length is not None,
-            revisions=(settings.revision or "main", target.checkpoint.revision),
-            default_kv_dtype=default_kv_dtype(target),
-        )
+        self.aux_methods = _aux_methods(info.model_type, self.options) if self.layers else ()
+        #: The KV cache that the checkpoint is made for.
+        self.default_kv_dtype = default_kv_dtype(self.target)
+
+    def gives_last_layer(self) -> bool:
+        return False
 
     @property
     def kv_dtype(self) -> str:
         stated = self.options.kv_cache_dtype
         return self.default_kv_dtype if stated in (None, "auto") else str(stated)
-
-    @property
-    def model_path(self) -> str:
-        checkpoint = self.target.checkpoint
-        is_folder = checkpoint.revision is None
-        own = str(Path(checkpoint.location).absolute()) if is_folder else checkpoint.location
-        return self.options.server_model or own
 
     def aux_flags(self) -> list[str]:
         return [
@@ -111,7 +83,7 @@ class Requirements:
     def hook_flags(self) -> list[str]:
         config: dict[str, object] = {"protocol": speccache_hook.PROTOCOL}
         if self.options.transport != "json":
-            config["spool"] = str(Path(self.options.spool).expanduser().absolute())
+            config["spool"] = self.spool_path
         hook = {
             "name": HOOK_NAME,
             "target_modules": ["*logits_processor"],
@@ -120,26 +92,17 @@ class Requirements:
         }
         return ["--forward-hooks", json.dumps([hook], separators=(",", ":"))]
 
-    def command(self, urls: Sequence[str]) -> str:
-        """Return a shell command for the Python of SGLang's own environment."""
+    def command(self) -> str:
         options, target = self.options, self.target
         start = ["python", "-m", "sglang.launch_server"]
         # Only the hook's own folder: its parent holds the packages of another environment.
         variables = {"PYTHONPATH": str(SERVER_FILES)}
         if options.cpu:
             start, variables = ["python", str(SERVER_FILES / "launch_cpu.py")], {}
-        lines = [["--model-path", self.model_path, "--dtype", target.dtype_name]]
-        if target.checkpoint.revision and not options.server_model:
-            lines[0] += ["--revision", target.checkpoint.revision]
-        if target.trust_remote_code:
-            lines[0] += ["--trust-remote-code"]
+        lines = [["--model-path", self.model_path, *self.common_flags()]]
         lines[0] += ["--kv-cache-dtype", kv_flag(self.kv_dtype)]
         if options.tp_size > 1:
             lines[0] += ["--tp-size", str(options.tp_size)]
-        if urls and not is_loopback(urls[0]):
-            lines[0] += ["--host", urlsplit(urls[0]).hostname or ""]
-        if urls and (port := urlsplit(urls[0]).port):
-            lines[0] += ["--port", str(port)]
         lines.append(self.aux_flags() if self.layers else ["--enable-return-hidden-states"])
         if self.routes is not None:
             lines.append(["--enable-return-routed-experts"])
@@ -150,10 +113,8 @@ class Requirements:
         if self.max_length and context and self.max_length + CONTEXT_MARGIN > context:
             variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
             lines[-1] += ["--context-length", str(self.max_length + CONTEXT_MARGIN)]
-        first = [*(f"{name}={shlex.quote(v)}" for name, v in variables.items()), shlex.join(start)]
-        key = [f'--api-key "${API.key_variable}"'] if os.environ.get(API.key_variable) else []
-        flags = map(shlex.join, [*lines, self.hook_flags()])
-        return " \\\n  ".join([" ".join(first), *flags, *key])
+        key = f' --api-key "${API.key_variable}"' if os.environ.get(API.key_variable) else ""
+        return shell_command(variables, [start, *lines, self.hook_flags()]) + key
 
 
 def _aux_methods(model_type: str, options: SGLangOptions) -> tuple[str, ...]:

@@ -9,9 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from speccache import Field, Head, PreflightError
-from speccache_server import BadValuesError, RetryableError, ServerConnection, SpoolFolder
-from speccache_sglang.compatibility import ServerInfo, wrong_dtype
+from speccache import Head, PreflightError
+from speccache_server import (
+    RetryableError,
+    ServerConnection,
+    SpoolFolder,
+    mismatch_error,
+    require_same_logits,
+    require_valid_states,
+    verified_routes,
+)
+from speccache_sglang.compatibility import ServerInfo
 from speccache_sglang.launch import Requirements
 from speccache_sglang.replies import JsonStates, Reply
 from speccache_sglang.server.speccache_hook import DTYPES, JSON_PREFIX, STAMP_WIDTH, stamp
@@ -22,14 +30,7 @@ Values = dict[str, torch.Tensor]
 #: The most that a number takes in a reply's JSON.
 JSON_VALUE_BYTES = 26
 _CHECKED_LOGITS = 8
-# The server rounds each logit, in a few steps. In float32 it may multiply in TF32.
-_ROUNDING_EPSILONS = 4
-_MIN_TOLERANCE = 2e-3
 _FILE_TIMEOUT_SECONDS = 30
-
-
-class LogitsMismatchError(RetryableError):
-    """The checkpoint's LM head does not give the server's logits from the server's final state."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,12 +90,16 @@ async def prefill(
             aux = slots[:, :-1] if needs.layers == layers else slots[:, order]
             values["aux_hidden"] = aux.to(needs.target.dtype)
         for state in values.values():
-            _require_valid_states(state)
+            require_valid_states(state)
         if head is not None:
             candidates = reply.candidates(request["top_logprobs_num"], info.vocab_size)
-            _require_same_logits(values["last_hidden"][-1], *candidates, head)
+            require_same_logits(values["last_hidden"][-1], candidates, head)
         if needs.routes:
-            values["routed_experts"] = _routes(reply, tokens, info.num_layers, needs.routes)
+            data = reply.meta_info.routed_experts or b""
+            experts = np.frombuffer(data, "<i4", len(data) // 4)
+            values["routed_experts"] = verified_routes(
+                experts, tokens, info.num_layers, needs.routes
+            )
         return values
 
     return await asyncio.to_thread(checked_values)
@@ -119,55 +124,4 @@ def _require_stamps(
         raise RetryableError("gave the states of other tokens than it was sent")
     served = dict(enumerate(DTYPES)).get(stamps[0, -1].item(), "an unknown type")  # type: ignore[arg-type]
     if served != needs.target.dtype_name:
-        raise PreflightError(
-            f"The server at {server.connection.url} does not fit this capture. "
-            f"{wrong_dtype(served, needs.target.dtype_name)}"
-        )
-
-
-def _require_valid_states(state: torch.Tensor) -> None:
-    low, high = state.amin(-1), state.amax(-1)
-    if not (low.isfinite() & high.isfinite()).all():
-        raise BadValuesError("NaN or Inf values")
-    if (flat := low == high).any():
-        raise BadValuesError("a constant state" if low[flat].any() else "an all-zero state")
-
-
-def _require_same_logits(
-    final: torch.Tensor, ids: NDArray[np.int64], logprobs: NDArray[np.float32], head: Head
-) -> None:
-    """Recompute a few logits, which verifies both the final state and the server's checkpoint."""
-    kept = np.isfinite(logprobs[0]) & (ids[0] < head.info.num_logits)
-    if not kept.any():
-        raise BadValuesError("NaN or Inf logits")
-    chosen = torch.from_numpy(ids[0, kept])
-    weight = head.weight[chosen].float()
-    few = Head(
-        head.info, weight, weight, bias=None if head.bias is None else head.bias[chosen].float()
-    )
-    logits = few.logits(final.float())
-    gaps = logits - torch.from_numpy(logprobs[0, kept])
-    tolerance = max(_ROUNDING_EPSILONS * torch.finfo(final.dtype).eps, _MIN_TOLERANCE)
-    if not gaps.max() - gaps.min() <= tolerance * logits.abs().max().clamp_min(1):
-        raise LogitsMismatchError(
-            "gave logits that the head of --model does not make of its final state"
-        )
-
-
-def _routes(reply: Reply, tokens: int, num_layers: int, field: Field) -> torch.Tensor:
-    data, per_token = reply.meta_info.routed_experts or b"", field.shape[1]
-    if len(data) != tokens * num_layers * per_token * 4:
-        raise RetryableError(
-            f"gave {len(data) // 4:,} expert ids, not {per_token} for each of {tokens:,} tokens "
-            f"and {num_layers} layers"
-        )
-    # SGLang also has a row for each dense layer.
-    moe_layers = np.array(field.attributes["moe_layers"])
-    routes = np.frombuffer(data, "<i4").reshape(tokens, num_layers, per_token)[:, moe_layers]
-    ordered = np.sort(routes)
-    if ordered.min() < 0 or ordered.max() >= field.attributes["num_experts"]:
-        raise RetryableError("gave an expert id out of range")
-    # A row that was never written reads as zeros, and 0 is an expert.
-    if (ordered[..., 1:] == ordered[..., :-1]).any():
-        raise RetryableError("gave routes that name one expert twice for a token")
-    return torch.from_numpy(routes.copy())
+        raise mismatch_error(server.connection, needs.dtype_mismatch(served))

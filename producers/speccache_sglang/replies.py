@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import pydantic
 import pydantic_core
 from numpy.typing import NDArray
 from pydantic import Base64Bytes, BaseModel, ConfigDict, NonNegativeInt
 
-from speccache_server import RetryableError, ServerConnection
+from speccache_server import Candidates, RetryableError, ServerConnection
 
 _STATES = re.compile(rb'"hidden_states":\s*\[')
 _BRACKET_AFTER_ROW = re.compile(rb"\s*(\]\s*\]|,\s*\[|\]\s*,\s*\[)")
@@ -48,14 +47,7 @@ class Reply(BaseModel):
     def parse(
         cls, body: bytes | bytearray, request: dict[str, Any], source: ServerConnection
     ) -> Self:
-        try:
-            reply = cls.model_validate_json(body)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "its JSON"
-            raise RetryableError(
-                f"gave a malformed reply ({source.quote(where)}: {first['msg']})"
-            ) from None
+        reply = source.parse(cls, body)
         meta, new = reply.meta_info, len(reply.output_ids)
         if meta.id != request["rid"]:
             raise RetryableError("gave the reply to another request")
@@ -74,19 +66,14 @@ class Reply(BaseModel):
             )
         return reply
 
-    def candidates(
-        self, count: int, vocab_size: int
-    ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Return the best ids and their log-probabilities for each new token, [tokens, count]."""
-        rows = self.meta_info.output_top_logprobs
-        if len(rows) != len(self.output_ids) or any(len(row) != count for row in rows):
-            raise RetryableError(f"did not give {count} log-probabilities for each new token")
-        if any(entry[1] >= vocab_size for row in rows for entry in row):
-            raise RetryableError("gave a token id outside the vocabulary")
-        ids = np.array([[entry[1] for entry in row] for row in rows], np.int64)
-        values = np.array([[entry[0] for entry in row] for row in rows], np.float64)
+    def candidates(self, count: int, vocab_size: int) -> Candidates:
+        rows = [
+            [(token, value) for value, token, _ in row]
+            for row in self.meta_info.output_top_logprobs
+        ]
         # A probability that underflowed arrives as the lowest float.
-        return ids, np.where(values > -1e30, values, -np.inf).astype(np.float32)
+        shape = len(self.output_ids), count
+        return Candidates.parse(rows, shape=shape, vocab_size=vocab_size, floor=-1e30)
 
 
 @dataclass(frozen=True)

@@ -117,10 +117,10 @@ def capture(
     revision: Annotated[str | None, flag("REF", "A hub model's branch, tag or commit.")] = None,
     trust_remote_code: Annotated[bool | None, switch("Run code that comes with the model.")] = None,
     engine: Annotated[
-        str | None, flag("NAME", "The producer: transformers (the default) or sglang.")
+        str | None, flag("NAME", "The producer: transformers (the default), sglang or vllm.")
     ] = None,
     url: Annotated[
-        list[str] | None, flag("URL", "A server of --engine sglang. Repeatable.", "--url")
+        list[str] | None, flag("URL", "A server of --engine sglang or vllm. Repeatable.", "--url")
     ] = None,
     engine_options: Annotated[
         list[str] | None,

@@ -171,7 +171,7 @@ def test_a_change_is_refused_by_name_before_the_model_loads(
         (["--engine-option", "pak=false"], "pak is unknown"),
         (["--device", "tpu"], "cpu, cuda or cuda:N"),
         (["--device", "cuda:99"], "GPU"),
-        (["--engine", "abacus"], "Choose among: sglang, transformers"),
+        (["--engine", "abacus"], "Choose among: sglang, transformers, vllm"),
         (["--engine-option", "speed=9"], "This engine takes"),
         (["--template-option", "thinking"], "KEY=VALUE"),
         (["--revision", "main"], "is a folder"),

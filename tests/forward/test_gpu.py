@@ -5,7 +5,7 @@ import torch
 
 import speccache
 from tests.forward.test_checkpoints import quantise
-from tests.sglang.checks import row_errors
+from tests.server.checks import row_errors
 from tests.support.caches import files_of
 from tests.support.commands import run_json, torchrun
 from tests.support.models import save_model

@@ -1,15 +1,14 @@
 """A stand-in for faults that a real server cannot be made to show. It runs the real hook."""
 
 import base64
-import contextlib
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import torch
 
 from speccache_sglang.server import speccache_hook
+from tests.server.fake import FakeServer
 from tests.support.models import load_model, routers_choices
 
 LAYERS = [0, 2]
@@ -29,10 +28,11 @@ def run_hook(hook, rids, samples, final, aux=None, starts=None):
     return output.hidden_states
 
 
-class Fake:
+class Fake(FakeServer):
     """`spoil` may edit a sample's forward before the hook sees it, and `edit` its reply."""
 
     def __init__(self, folder, spool):
+        super().__init__()
         self.model = load_model(folder)
         config = {"protocol": speccache_hook.PROTOCOL, "spool": str(spool)}
         self.hook = speccache_hook.make_hook(config)
@@ -50,20 +50,12 @@ class Fake:
             "forward_hooks": [{"name": "speccache", "config": config}],
         }
         self.model_info = {"model_path": str(folder), "weight_version": "default"}
-        self.requests, self.keys = [], set()
+        self.requests, self._one_forward = [], threading.Lock()
         self.spoil = self.edit = lambda _: None
-        self.closing, self._one_forward = threading.Event(), threading.Lock()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
 
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.closing.set()
-        self._server.shutdown()
-        self._server.server_close()
+    def get(self, path):
+        pages = {"/server_info": self.info, "/model_info": self.model_info}
+        return 200 if path in pages else 404, json.dumps(pages.get(path))
 
     def compute(self, ids):
         with self._one_forward, torch.no_grad():
@@ -82,9 +74,9 @@ class Fake:
             text=None,
         )
 
-    def _generate(self, request):
+    def post(self, request):
         forward = self.compute(torch.tensor(request["input_ids"]))
-        is_sample = len(forward.ids) != PROBE_TOKENS
+        is_sample = len(forward.ids) != PROBE_TOKENS or "return_logprob" not in request
         if is_sample:
             forward.attempt = sum(r["input_ids"] == request["input_ids"] for r in self.requests)
             self.requests.append(request)
@@ -112,28 +104,4 @@ class Fake:
             meta["routed_experts"] = base64.b64encode(routes.numpy().tobytes()).decode()
         if is_sample:
             self.edit(meta)
-        return 200, json.dumps({"output_ids": [best.indices[0].item()], "meta_info": meta})
-
-    def _handler(self):
-        fake = self
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                pages = {"/server_info": fake.info, "/model_info": fake.model_info}
-                self._send(200 if self.path in pages else 404, json.dumps(pages.get(self.path)))
-
-            def do_POST(self):
-                with contextlib.suppress(ConnectionError, json.JSONDecodeError):
-                    request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                    self._send(*fake._generate(request))
-
-            def _send(self, status, text):
-                fake.keys.add(self.headers["Authorization"])
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(text.encode())
-
-            def log_message(self, *arguments):
-                pass
-
-        return Handler
+        return 200, json.dumps({"output_ids": [forward.logits.argmax().item()], "meta_info": meta})

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import speccache
-from tests.sglang.checks import assert_agree, files_in
+from tests.server.checks import assert_agree, files_in
 from tests.sglang.conftest import API_KEY
 from tests.sglang.fake import LAYERS, Fake
 from tests.support.commands import run, run_json

@@ -11,7 +11,7 @@ from speccache_server import RetryableError, SpoolFolder
 from speccache_sglang.launch import SERVER_FILES
 from speccache_sglang.server.speccache_hook import PROTOCOL, make_hook
 from speccache_sglang.spool_files import collect
-from tests.sglang.checks import files_in
+from tests.server.checks import files_in
 from tests.sglang.fake import run_hook
 from tests.support.commands import python
 

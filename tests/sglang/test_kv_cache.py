@@ -7,7 +7,7 @@ import pytest
 
 import speccache
 from speccache_server import pool
-from tests.sglang.checks import assert_agree
+from tests.server.checks import assert_agree
 from tests.sglang.test_faults import SAMPLES, be_busy, capture, fake, job  # noqa: F401
 
 DECLARATIONS = {

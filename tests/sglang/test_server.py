@@ -9,7 +9,7 @@ import torch
 import speccache
 from speccache_server import ServerConnection
 from tests.prompts.test_generate_turns import NEW_TOKENS, captured, regenerated, save_questions
-from tests.sglang.checks import assert_agree, files_in, row_errors
+from tests.server.checks import assert_agree, files_in, row_errors, save_tokens
 from tests.sglang.conftest import API_KEY, LAYERS, SMOL
 from tests.support.caches import REPOSITORY
 from tests.support.commands import run, run_json
@@ -36,11 +36,6 @@ def capture(stage, servers, tmp_path):
 
     yield run_capture
     assert files_in(stage.spool) == []
-
-
-def save_tokens(path, samples):
-    rows = [{"input_ids": ids, "loss_mask": [0, *[1] * (len(ids) - 1)]} for ids in samples]
-    return save_rows(path, rows)
 
 
 @both_transports

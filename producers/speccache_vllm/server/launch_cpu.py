@@ -125,6 +125,12 @@ def _stand_in_for_kernels() -> None:
             layer, "cpu_linear", torch.nn.functional.linear
         )
     )
+    # Triton's interpreter would take as long over a large vocabulary as over a short prompt.
+    vars(import_module("vllm.v1.worker.gpu.sample.logprob")).update(
+        compute_token_logprobs=lambda logits, ids: logits.float().log_softmax(1).gather(1, ids)
+    )
+    # It cannot run the kernel for top-k and top-p at all.
+    vars(import_module("vllm.v1.sample.ops.topk_topp_sampler"))["HAS_TRITON"] = False
     attention = import_module("vllm.v1.attention.backends.cpu_attn").CPUAttentionBackendImpl
     attention.forward, attention.do_kv_cache_update = _attention, _write_cache
 

@@ -3,6 +3,7 @@
 import torch
 
 import speccache
+from tests.support.models import save_rows
 
 
 def row_errors(values, truth):
@@ -27,3 +28,8 @@ def assert_agree(cache, reference):
 
 def files_in(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def save_tokens(path, samples):
+    rows = [{"input_ids": ids, "loss_mask": [0, *[1] * (len(ids) - 1)]} for ids in samples]
+    return save_rows(path, rows)

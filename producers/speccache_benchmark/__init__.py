@@ -5,6 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+import speccache_sglang
+import speccache_vllm
+from speccache import CaptureError
 from speccache.plugin import JsonFlag, Terminal, require_extra
 
 
@@ -39,17 +42,14 @@ def benchmark(
     timeout: Annotated[float, _flag("SECONDS", "For one answer.", min=0.001)] = 600,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure a running SGLang server's speed, and its draft's acceptance.
+    """Measure a running SGLang or vLLM server's speed, and its draft's acceptance.
 
     Of two servers, the one without a draft is the baseline. They are measured one after the other.
     """
     terminal = Terminal(as_json=as_json)
     with terminal.running():
+        # The extra `vllm` has the same packages.
         require_extra("sglang", "benchmark")
-        from speccache_server import compare_servers
-        from speccache_sglang.benchmark_client import describe
-        from speccache_sglang.launch import API
-
         settings = {
             "url": url,
             "data": data,
@@ -63,10 +63,25 @@ def benchmark(
             "template_options": template_options or [],
             "trust_remote_code": trust_remote_code,
         }
-        report = compare_servers(
-            API, describe, settings, concurrency=concurrency, timeout=timeout, reporter=terminal
-        )
+        report = _compare(settings, concurrency=concurrency, timeout=timeout, reporter=terminal)
         terminal.result(report, _lines(report))
+
+
+def _compare(settings: dict[str, Any], **options: Any) -> dict[str, Any]:
+    """Measure the servers as those of the first engine whose routes they answer."""
+    from speccache_server import WrongApiError, compare_servers
+
+    tried = []
+    for engine in (speccache_sglang, speccache_vllm):
+        api, describe = engine.benchmark_engine()
+        try:
+            return compare_servers(api, describe, settings, **options)
+        except WrongApiError:
+            tried.append(f"{api.name} {api.version}")
+    raise CaptureError(
+        f"--url answers neither as {' nor as '.join(tried)} does. Give the address of the server "
+        "itself, not of a router, and upgrade an older one. Two servers must run the same engine."
+    )
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -90,3 +105,6 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"{report['url']} is {report['speedup']:.2f}x as fast as {report['baseline']}."
     if report["equal_answers"] is not None:
         yield f"{report['equal_answers']:,} of {report['requests']:,} greedy answers are equal."
+
+
+__all__: list[str] = []
