@@ -1,7 +1,8 @@
 """A draft's vocabulary and tokenizer, and the sizes of the target's vocabulary."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -40,20 +41,31 @@ class DraftVocabulary:
             )
 
     @classmethod
-    def from_cache(cls, cache: Dataset | str | os.PathLike[str], size: int) -> Self:
+    def from_cache(
+        cls,
+        cache: Dataset | str | os.PathLike[str] | Sequence[Dataset],
+        size: int,
+        *,
+        weights: Sequence[float] | None = None,
+    ) -> Self:
         """Take the `size` most frequent supervised tokens, and list them by ascending id.
 
         Ties go to the lower id, also among tokens that never occur. No hidden state is read.
-        Of a view, only its own samples count.
+        Of a view, only its own samples count. A list of Datasets may have a weight for each.
         """
-        dataset = cache.select(()) if isinstance(cache, Dataset) else Dataset(cache, fields=())
-        target_size = padded_vocab_size(dataset.manifest)
-        require_whole("size", size, 1, target_size)
-        if not dataset.supervised_counts.any():
+        given = [Dataset(cache, fields=())] if isinstance(cache, str | os.PathLike) else cache
+        datasets = [one.select(()) for one in ([given] if isinstance(given, Dataset) else given)]
+        weights = [1] * len(datasets) if weights is None else weights
+        if len(weights) != len(datasets) or not all(0 <= w < math.inf for w in weights):
+            raise UsageError(f"`weights` takes a number from 0 up for each Dataset; got {weights}.")
+        if not any(dataset.supervised_counts.any() for dataset in datasets):
             raise UsageError("This cache has no supervised token. Use a cache of answers.")
-        counts = torch.zeros(target_size, dtype=torch.int64, device="cpu")
-        for sample in dataset:
-            counts.index_add_(0, sample["input_ids"], sample["loss_mask"].long())
+        target_size = max(padded_vocab_size(dataset.manifest) for dataset in datasets)
+        require_whole("size", size, 1, target_size)
+        counts = torch.zeros(target_size, dtype=torch.float64, device="cpu")
+        for dataset, weight in zip(datasets, weights, strict=True):
+            for sample in dataset:
+                counts.index_add_(0, sample["input_ids"], sample["loss_mask"].double() * weight)
         return cls(counts.argsort(descending=True, stable=True)[:size].sort().values, target_size)
 
     @classmethod

@@ -3,7 +3,7 @@
 import math
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from speccache.errors import UsageError
 from speccache.writing.ranks import Rank
@@ -27,18 +27,24 @@ def require_whole(least: int, **settings: object) -> None:
             raise UsageError(f"{name} must be at most {largest:,}.")
 
 
-def checked_weights(weights: Mapping[str, float] | None) -> dict[str, float]:
+def checked_weights(
+    weights: Mapping[str, float] | Sequence[float] | None, num_datasets: int
+) -> dict[str, float] | list[float]:
     if weights is None:
         return {}
-    if not isinstance(weights, Mapping) or not all(
+    values = weights.values() if isinstance(weights, Mapping) else weights
+    is_listed = isinstance(weights, list | tuple) and len(weights) == num_datasets
+    if not (isinstance(weights, Mapping) or is_listed) or not all(
         isinstance(weight, numbers.Real) and not weight < 0 and weight <= sys.float_info.max
-        for weight in weights.values()
+        for weight in values
     ):
         raise UsageError(
-            f'`weights` takes a number from 0 up for each source, as in {{"code": 2.5}}; '
-            f"got {weights!r}."
+            f'`weights` takes a number from 0 up for each source, as in {{"code": 2.5}}, or a '
+            f"list of {num_datasets}, one for each Dataset; got {weights!r}."
         )
-    return {name: float(weight) for name, weight in weights.items()}
+    if isinstance(weights, Mapping):
+        return {name: float(weight) for name, weight in weights.items()}
+    return list(map(float, weights))
 
 
 def checked_skip_rate(rate: float | None, skip_damaged: bool) -> float | None:

@@ -48,8 +48,16 @@ class Caches:
         self.empty_sample = self.datasets[0]._empty_sample()
         self.coded_keys = set.intersection(*(dataset._coded_keys() for dataset in self.datasets))
 
-    def sources(self) -> list[str]:
-        return [source for dataset in self.datasets for source in dataset.sources]
+    def groups(self, weights: dict[str, float] | list[float]) -> tuple[list[str], dict[str, float]]:
+        """Name each sample's group, which is its source or its dataset, and each weight's."""
+        if isinstance(weights, dict):
+            return [name for one in self.datasets if weights for name in one.sources], weights
+        groups, named = list[str](), {}
+        for number, (dataset, weight) in enumerate(zip(self.datasets, weights, strict=True)):
+            if len(dataset):
+                groups += [str(number)] * len(dataset)
+                named[str(number)] = weight
+        return groups, named
 
     def read_into(
         self, sample: int, targets: Mapping[str, NDArray[Any] | CodeRows], share: Share
@@ -103,7 +111,7 @@ def _require_alike(first: _Described, second: _Described) -> None:
     for (one, other), remedy in (
         (
             [{name: teacher[name] for name in known} for teacher in teachers],
-            "They are not of one target. Give each a Loader of its own.",
+            "They are not of one target. Mix only caches of the same target.",
         ),
         (
             [first.keys, second.keys],

@@ -51,6 +51,7 @@ class Loader:
         cp_size: Pad packed samples for `cp_slice`, as `pack` does.
         group_by_length: Choose a batch's samples so that it has less padding, or is fuller.
         weights: How often an epoch holds each sample of a source, such as `{"code": 2.5}`.
+            Or a list, with a weight for each Dataset.
         limit: Use only this many samples, drawn once from all.
         drop_last: Leave out an epoch's last step unless it is full.
         skip_damaged: Log a sample that fails its checks and leave it out, instead of raising.
@@ -76,7 +77,7 @@ class Loader:
         max_tokens: int | None = None,
         cp_size: int | None = None,
         group_by_length: bool = False,
-        weights: Mapping[str, float] | None = None,
+        weights: Mapping[str, float] | Sequence[float] | None = None,
         limit: int | None = None,
         drop_last: bool = False,
         skip_damaged: bool = False,
@@ -99,12 +100,12 @@ class Loader:
             raise UsageError("A layout pads as its trainer does. Leave out cp_size, or the layout.")
         if layout_options and layout is None:
             raise UsageError("layout_options are a layout's settings. Give its name as `layout`.")
-        weights = checked_weights(weights)
         self._max_skip_rate = checked_skip_rate(max_skip_rate, skip_damaged)
         self.dataset = dataset
         self._made_in_worker = torch.utils.data.get_worker_info() is not None
         self._given_rank = given_rank(rank, world_size)
         self._caches = Caches(dataset)
+        weights = checked_weights(weights, len(self._caches.datasets))
         lengths = self._lengths = self._caches.lengths
         self._layout: Layout | None = None
         if layout is not None:
@@ -134,8 +135,9 @@ class Loader:
                 + (f", or cut samples with max_length={fits}." if fits else ".")
             )
         self._seed, self._shuffle, self._cp_size = int(seed), bool(shuffle), cp_size
-        sources = self._caches.sources() if weights else ()
-        self._mixture = Mixture(len(self._lengths), sources, weights, limit, self._seed)
+        self._mixture = Mixture(
+            len(self._lengths), *self._caches.groups(weights), limit, self._seed
+        )
         size = int(max_tokens or batch_size or _DEFAULT_BATCH_SIZE)
         self._batching = Batching(size, bool(max_tokens), bool(group_by_length), drop_last)
         self._device, self._pin_memory = choose_device(device, pin_memory)

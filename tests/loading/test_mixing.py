@@ -42,6 +42,18 @@ def test_a_limit_is_one_draw_from_the_whole_cache(dataset, shuffle):
     assert len(flat(epoch_of(Loader(dataset, limit=1000)))) == 47
 
 
+def test_a_list_of_weights_is_by_dataset_and_not_by_source(dataset):
+    parts = [dataset.subset(range(4)), dataset.subset([]), dataset.subset(range(4, 12))]
+    loader = Loader(parts, 5, weights=[3, 1, 0.5])
+    counts = Counter(flat(epoch_of(loader))) + Counter(flat(epoch_of(loader)))
+    assert counts == {number: 6 if number < 4 else 1 for number in range(12)}
+    with pytest.raises(UsageError, match=r"weights was \[3.0, 1.0, 0.5\] and is"):
+        Loader(parts, 5, weights=(3, 1, 1)).load_state_dict(loader.state_dict())
+    for weights in ([3, 1], [3, 1, -1], [3, 1, "1"], "311"):
+        with pytest.raises(UsageError, match="a list of 3, one for each Dataset"):
+            Loader(parts, weights=weights)
+
+
 def test_caches_with_other_layers_read_as_one_through_those_they_share(tmp_path):
     write_cache(tmp_path / "a", numbered_prompts([3, 9, 4], 8), caches.hidden(layers=(0, 2)))
     write_cache(tmp_path / "b", numbered_prompts([7, 2], 11), caches.hidden(layers=(2, 3, 0)))

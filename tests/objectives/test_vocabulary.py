@@ -30,6 +30,14 @@ def test_sizes_from_one_cache_with_ties_to_the_lower_id(cache, size, token_ids):
     assert (vocabulary.d2t.dtype, vocabulary.t2d.dtype) == (torch.int64, torch.bool)
 
 
+def test_several_datasets_count_by_their_weights(cache):
+    parts = [Dataset(cache).subset([number]) for number in (0, 1)]
+    for weights, token_ids in [(None, [9, 15]), ([0, 1], [4, 9]), ([0.1, 1], [9, 15])]:
+        assert DraftVocabulary.from_cache(parts, 2, weights=weights).token_ids.tolist() == token_ids
+    with pytest.raises(UsageError, match="for each Dataset"):
+        DraftVocabulary.from_cache(parts, 2, weights=[1])
+
+
 def test_the_identity_map_is_all_zeros(cache):
     assert DraftVocabulary.from_cache(cache, ROWS).d2t.tolist() == [0] * ROWS
 
