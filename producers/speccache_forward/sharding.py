@@ -33,7 +33,13 @@ def check_layout(settings: CaptureSettings, target: Target) -> None:
             f"one model. Give --fsdp {ep} or a multiple. Tensor and pipeline parallelism are not "
             "offered."
         )
-    if ep > 1 and (not (experts := target.count_experts()) or experts % ep):
+    experts = target.count_experts() if ep > 1 else 0
+    if ep > 1 and not experts:
+        raise UsageError(
+            f"--ep: transformers' {target.info.model_type} has no experts that are chosen by id, "
+            "so no tokens can be sent to them. Leave out --ep."
+        )
+    if experts % ep:
         raise UsageError(
             f"--ep {ep} must divide the model's {experts} routed experts. Give another, or leave "
             "it out."

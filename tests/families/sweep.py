@@ -34,6 +34,7 @@ REMEDIES = {
 }
 # Their hidden_states begin with the first layer's output.
 _NO_EMBEDDING_STATE = {"falcon_mamba", "mamba", "rwkv"}
+_OTHER_FILES = "WRONG: other files"
 # The table's short form of each refusal, by words of its message.
 REASONS = {
     "model. Give a causal language model": "not a causal model",
@@ -45,7 +46,7 @@ REASONS = {
     "lacks its LM head": "no LM head of its width",
     "layers share weights": "layers share weights",
     "rescales its weights": "it changes its weights",
-    "routed experts": "no experts",
+    "no experts that are chosen by id": "no routed experts",
     "no expert parallelism": "no plan in transformers",
 }
 
@@ -70,14 +71,30 @@ def sweep_family(family, folder):
         outcome = capture(out=folder / name, **job, **mode)
         if outcome != "done":
             return _refusal(outcome)
-        return "equal" if files_of(folder / name) == files_of(plain) else "WRONG: other files"
+        return "equal" if files_of(folder / name) == files_of(plain) else _OTHER_FILES
 
+    with_ep = cell("ep", _capture_on_two_ranks, fsdp=2, ep=2)
+    if with_ep == _OTHER_FILES and _ep_differs_by_rounding(folder, job):
+        with_ep = "equal within rounding"
     return [
         first,
         cell("fsdp", _capture_on_two_ranks, fsdp=2),
-        cell("ep", _capture_on_two_ranks, fsdp=2, ep=2),
+        with_ep,
         cell("streamed", _capture, stream_layers=True),
     ]
+
+
+def _ep_differs_by_rounding(folder, job):
+    """An expert multiplies all ranks' rows at once. In float32, such rounding all but vanishes."""
+    job = job | {"dtype": "float32"}
+    speccache.capture(out=folder / "plain32", **job)
+    assert _capture_on_two_ranks(out=folder / "ep32", fsdp=2, ep=2, **job) == "done"
+    pairs = zip(*(speccache.Dataset(folder / name) for name in ("plain32", "ep32")), strict=True)
+    return all(
+        ((ours[name] - plain[name]).norm(dim=-1) <= 1e-5 * plain[name].norm(dim=-1)).all()
+        for plain, ours in pairs
+        for name in {"aux_hidden", "last_hidden"} & plain.keys()
+    )
 
 
 def _capture(**job):

@@ -16,7 +16,7 @@ SLOW = ["bert", "diffllama", "emu3", "ergo", "llama4", "mamba", "qwen3_5_moe", "
 )
 def test_every_mode_gives_the_familys_own_states(tmp_path, family):
     cells = sweep_family(family, tmp_path)
-    assert all(cell.startswith("equal") or cell == "refused: no experts" for cell in cells), cells
+    assert all(c.startswith("equal") or c == "refused: no routed experts" for c in cells), cells
     assert cells == documented()[family]
 
 

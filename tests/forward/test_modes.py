@@ -289,7 +289,7 @@ def test_a_rank_15_seconds_late_outlasts_a_5_second_collective_timeout(tmp_path,
     ("model_type", "flags", "words"),
     [
         ("llama", ["--fsdp", 2], "needs 2 ranks or a multiple, and this job has 1"),
-        ("llama", ["--fsdp", 2, "--ep", 2, "--dry-run"], "the model's 0 routed experts"),
+        ("llama", ["--fsdp", 2, "--ep", 2, "--dry-run"], "llama has no experts"),
         ("qwen3_moe", ["--fsdp", 3, "--ep", 3, "--dry-run"], "the model's 8 routed experts"),
         ("qwen3_moe", ["--ep", 2], "--ep 2 must divide --fsdp 1"),
         ("llama", ["--fsdp", 2, "--stream-layers"], "Leave out it or --fsdp"),
