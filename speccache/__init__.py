@@ -12,6 +12,7 @@ from speccache.checks.fit import Draft, check_fit
 from speccache.checks.summary import inspect
 from speccache.checks.teacher.settings import Teacher
 from speccache.checks.validation import validate
+from speccache.copying.run import copy
 from speccache.errors import (
     CaptureError,
     DamagedCacheError,
@@ -90,6 +91,7 @@ __all__ = [
     "collate",
     "collate_for",
     "convert",
+    "copy",
     "cp_slice",
     "diff",
     "inspect",

@@ -22,7 +22,7 @@ LAYERS = """
     capturing foreign
     dataset
     checks loading
-    converting repairing
+    converting copying repairing
     cli testing
     speccache __main__ plugin
     speccache_objectives speccache_prompts speccache_topk

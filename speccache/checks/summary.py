@@ -13,7 +13,7 @@ from speccache.format.fields import columns_of
 from speccache.reading import folder
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reporting import Reporter
-from speccache.storage import Store, open_store
+from speccache.storage import Store, open_snapshot
 
 
 def inspect(
@@ -27,7 +27,7 @@ def inspect(
     said = Declared.parse(**declared)
     if is_foreign(path, said):
         return _describe_foreign(path, said, reporter)
-    store = open_store(path)
+    store = open_snapshot(path)
     folder.require_cache(store)
     said.require_none(store.name)
     try:

@@ -18,7 +18,7 @@ from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
 from speccache.reading import folder
 from speccache.reporting import Reporter
-from speccache.storage import open_store
+from speccache.storage import open_snapshot
 from speccache.writing.runs import old_fsdp_warning
 
 
@@ -61,7 +61,7 @@ def validate(
 
         result = validate_foreign(path, said, reporter)
     else:
-        store = open_store(path)
+        store = open_snapshot(path)
         folder.require_cache(store)
         said.require_none(store.name)
         result = IntegrityCheck(store, reporter).run()

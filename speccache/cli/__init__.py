@@ -8,7 +8,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from speccache.cli import capture_command, check_commands, convert_command, repair_commands
+from speccache.cli import (
+    capture_command,
+    check_commands,
+    convert_command,
+    copy_command,
+    repair_commands,
+)
 from speccache.cli.repeats import describe_repeats
 from speccache.cli.terminal import Terminal, warned_of
 from speccache.entry_points import COMMANDS, load_plugin
@@ -21,6 +27,7 @@ _CORE_COMMANDS: dict[str, Callable[..., None]] = {
     "inspect": check_commands.inspect,
     "diff": check_commands.diff,
     "convert": convert_command.convert,
+    "copy": copy_command.copy,
     "merge": repair_commands.merge,
     "repair": repair_commands.repair,
 }

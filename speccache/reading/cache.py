@@ -21,7 +21,7 @@ from speccache.reading.sample import SampleReader
 from speccache.reading.selection import Output
 from speccache.reading.shard import ShardReader
 from speccache.reading.work_stealing import Share
-from speccache.storage import File, RangeCache, open_store
+from speccache.storage import File, RangeCache, open_snapshot
 
 if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
@@ -36,7 +36,7 @@ class Cache(Reader):
     def __init__(
         self, location: str | os.PathLike[str], ranges: RangeCache | None = None, mmap: bool = False
     ) -> None:
-        self.store = open_store(location, ranges)
+        self.store = open_snapshot(location, ranges)
         self._ranges, self._mmap = ranges, mmap
         with self.explaining():
             self.manifest = manifest = folder.read_manifest(self.store)

@@ -32,8 +32,8 @@ from speccache.storage import File, Store
 #: The name of our own format, for `--from` and `--to`.
 OURS = "speccache"
 HOW_TO_FINISH = (
-    "Run the same `speccache capture`, `convert`, `merge` or `repair --salvage` command again: it "
-    "resumes where it stopped."
+    "Run the same `speccache capture`, `convert`, `copy`, `merge` or `repair --salvage` command "
+    "again: it resumes where it stopped."
 )
 HOW_TO_REPAIR = "`speccache repair` replaces only the damaged files, and keeps the digest."
 

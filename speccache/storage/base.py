@@ -7,6 +7,7 @@ import re
 import secrets
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
 
@@ -89,6 +90,22 @@ class Store(ABC):
             staged.stream.writelines(file.pieces(0, file.size))
             staged.publish()
         return "copied"
+
+    def receive(self, file: File, verify: Callable[[File], None]) -> bool:
+        """Publish a copy of a file once `verify` has passed it. Return what `publish` does."""
+        with self.stage(file.name) as staged:
+            staged.stream.writelines(file.pieces(0, file.size))
+            with staged.reopen() as copy:
+                verify(copy)
+            return staged.publish()
+
+    def commit(self, paths: Sequence[str]) -> list[str]:
+        """Make published files visible, if that is a second step. Return those already there."""
+        return []
+
+    def limit_refusal(self, sizes: Mapping[str, int]) -> str | None:
+        """Say which of the storage's limits files of these paths and sizes would exceed."""
+        return None
 
     def can_link(self, source: "Store") -> bool:
         """Whether files taken from `source` are expected to need no room."""

@@ -23,6 +23,11 @@ def is_url(location: str) -> bool:
     return "://" in location and bool(_URL.match(location)) and not LOCAL_PREFIX.match(location)
 
 
+def is_hub_repository(location: str) -> bool:
+    """The Hub's buckets have no commits, and are used through fsspec like any other URL."""
+    return location.startswith("hf://") and not location.startswith("hf://buckets/")
+
+
 def require_no_credentials(location: str) -> str:
     """Refuse a URL that holds a secret, since locations are shown in messages and logs."""
     if is_url(location) and _CREDENTIALS.search(location):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,10 +26,12 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "mtime", "modify"
 
 
 class RemoteStore(Store):
-    def __init__(self, url: str, ranges: RangeCache | None) -> None:
+    def __init__(
+        self, url: str, ranges: RangeCache | None, connection: RetryingFileSystem | None = None
+    ) -> None:
         self.name = self.address = url if url.endswith("://") else url.rstrip("/")
         self.scratch = None
-        self._connection = RetryingFileSystem(self.name)
+        self._connection = connection or RetryingFileSystem(self.name)
         self._ranges = ranges
         if ranges is not None:
             ranges.prepare()
@@ -72,7 +75,7 @@ class RemoteStore(Store):
             return (
                 f"Files wait in {folder} for their upload, which takes "
                 f"{format_bytes(largest_file)}, and {format_bytes(free)} is free there. Set "
-                "TMPDIR to a folder with room for a shard of each rank that uses it."
+                "TMPDIR to a folder with room for a shard of each rank or worker that uses it."
             )
         return None
 
@@ -84,6 +87,12 @@ class RemoteStore(Store):
             staged.stream.write(data)
             staged.stream.close()
             self.upload(staged.location, path, replace=True)
+
+    def receive(self, file: File, verify: Callable[[File], None]) -> bool:
+        # A file that is on a disk already needs no temporary copy.
+        with file.on_disk() as local:
+            verify(local)
+            return self.upload(local.location, file.name)
 
     def upload(self, source: Path, path: str, *, replace: bool = False) -> bool:
         """Return False if a file of that name was there first, perhaps from an earlier attempt."""

@@ -32,6 +32,7 @@ def test_caches_exports_and_pages(space, tmp_path, monkeypatch, assert_follows_u
     monkeypatch.chdir(tmp_path)
     inputs = ("--model", space.target, "--data", space.data, "--limit", 2)
     run("capture", *inputs, "--dtype", "bf16", "--fields", "aux,last,prenorm", "--out", "a")
+    run("copy", "a", "copied", "--card")
     run("convert", "a", "b", "--shard-tokens", 1)
     run("merge", "a", "b", "--out", "merged", "--allow", "duplicates", "--copy")
     (tmp_path / "a/index.arrow").write_bytes(b"damaged")

@@ -270,3 +270,22 @@ def test_a_file_of_any_size_fits_the_limit_on_parts(server, url, monkeypatch):
     monkeypatch.setattr("speccache.storage.remote._S3_MAX_PARTS", 2)
     open_store(url).publish("file", bytes(40 << 20))
     assert server.client.info(f"{url}/file")["ETag"].strip('"').endswith("-2")
+
+
+def test_a_copy_goes_up_across_and_down_and_resumes_after_a_kill(server, url, tmp_path):
+    write(tmp_path / "cache", "large")
+    files = files_of(tmp_path / "cache", runs=True)
+    killed = "from tests.storage.writer_process import *; die_after_the_first_part(); "
+    killed += "speccache.copy(*sys.argv[1:], workers=1)"
+    run_python("-c", killed, tmp_path / "cache", url, code=-signal.SIGKILL)
+    unfinished = f"{url.rpartition('/')[2]}/shards/000001.arrow"
+    assert unfinished in server.unfinished_uploads()
+    assert speccache.copy(tmp_path / "cache", url).kept_files == 2  # The plan and the first shard.
+    assert server.files_of(url) == files
+    assert unfinished not in server.unfinished_uploads()
+    speccache.copy(url, f"{url}-second")
+    speccache.copy(f"{url}-second", tmp_path / "back")
+    assert files_of(tmp_path / "back", runs=True) == files
+    write(tmp_path / "other", "small")
+    with pytest.raises(speccache.PreflightError, match="another cache"):
+        speccache.copy(tmp_path / "other", url)

@@ -1,0 +1,1 @@
+"""`speccache copy`, and the dataset card that it can write."""
