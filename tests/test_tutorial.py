@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import speccache
-from tests.sglang.servers import LAUNCHER, Server
+from tests.draft.servers import serve_on_cpu
 from tests.support.commands import run_json
 from tests.support.docs import code_blocks, command_lines
 from tests.support.models import TOKENIZER_SIZE, load_model, make_tokenizer, save_model
@@ -54,9 +54,8 @@ def test_the_cache_holds_the_response_that_transformers_generates(results):
 
 @pytest.mark.sglang
 def test_the_served_draft_is_accepted_as_evaluate_says(results):
-    command = shlex.join(SERVE).replace("-m sglang.launch_server", shlex.quote(str(LAUNCHER)))
-    with Server(command, Path.cwd() / "server.log") as server:
+    with serve_on_cpu(shlex.join(SERVE), Path.cwd() / "server.log") as server:
         words = BENCHMARK[1:]
         words[words.index("--url") + 1] = server.url
         served = run_json(*words)
-    assert served["accept_length"] == pytest.approx(results[-2]["accept_length"], abs=0.03)
+    assert served["accept_length"] == pytest.approx(results[-2]["accept_length"], abs=0.02)

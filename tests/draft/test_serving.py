@@ -1,24 +1,111 @@
-"""The whole way: capture, train, serve in SGLang, and measure there."""
+"""The whole way: capture, train, export, serve with the printed command, and measure there.
+
+SGLang runs DSpark and DFlash only on a GPU, so for those its own loader is tested instead.
+"""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
+import torch
 
+import speccache
+from speccache_draft.algorithms import find_algorithm
 from tests.draft.helpers import TRAINED_ROWS, make_workspace
-from tests.sglang.servers import serve
+from tests.draft.servers import serve_on_cpu
+from tests.sglang.servers import LAUNCHER
+from tests.support.caches import REPOSITORY
 from tests.support.commands import run_json
+from tests.support.models import TOKENIZER_SIZE, load_model
+
+SMALLER = {"draft_vocab_size": 200}
+WHOLE = {"draft_vocab_size": None}
+#: The engines give layers in ascending order, and vLLM has the embedding's and the last one's too.
+BLOCK = {"layers": "3,-1,1", "num_layers": 2}
+DRAFTS = {
+    "eagle3": [WHOLE, SMALLER],
+    "dspark": [WHOLE, SMALLER | BLOCK],
+    "dflash": [WHOLE | BLOCK, SMALLER],
+    # Its model has more padding rows than the target.
+    "external": [{}],
+}
+SERVED = {"vllm": [*DRAFTS], "sglang": ["eagle3", "external"]}
+
+
+@pytest.fixture(scope="module")
+def space(tmp_path_factory):
+    """The target has no padding rows, so a whole draft vocabulary has exactly its size."""
+    return make_workspace(tmp_path_factory.mktemp("serving"), vocab_size=TOKENIZER_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("engine", "algorithm"),
+    [
+        pytest.param(engine, algorithm, marks=getattr(pytest.mark, engine))
+        for engine, algorithms in SERVED.items()
+        for algorithm in algorithms
+    ],
+)
+def test_a_served_draft_is_accepted_as_evaluate_says(space, engine, algorithm, tmp_path):
+    with contextlib.ExitStack() as stack:
+        started = []
+        for number, settings in enumerate(DRAFTS[algorithm]):
+            draft, out = tmp_path / f"draft{number}", tmp_path / f"served {number}"
+            space.train(algorithm, draft, max_steps=200, **settings)
+            command = run_json("export", draft, out, "--to", engine)["command"]
+            server = stack.enter_context(
+                serve_on_cpu(f"{command} --dtype float32", tmp_path / f"{number}.log")
+            )
+            started.append((server, space.evaluate(draft)))
+        for server, own in started:
+            served = run_json(
+                *("benchmark", "--url", server.url, "--data", space.data, "--concurrency", 8),
+                *("--split", f"train[{TRAINED_ROWS}:]", "--max-new-tokens", 20),
+            )
+            assert own["accept_length"] > 1.3
+            for name in ("accept_length", "acceptance_by_position"):
+                assert served[name] == pytest.approx(own[name], abs=0.02)
 
 
 @pytest.mark.sglang
-def test_a_served_eagle3_draft_is_accepted_as_evaluate_says(tmp_path):
-    space = make_workspace(tmp_path)
-    space.train("eagle3", tmp_path / "draft", max_steps=100)
-    with serve(space.target, tmp_path / "log", draft=tmp_path / "draft") as server:
-        own = space.evaluate(tmp_path / "draft", max_new_tokens=40)
-        served = run_json(
-            *("benchmark", "--url", server.url, "--data", space.data),
-            *("--split", f"train[{TRAINED_ROWS}:]", "--max-new-tokens", 40),
-        )
-    assert own["accept_length"] > 1.3
-    assert served["accept_length"] == pytest.approx(own["accept_length"], abs=0.03)
-    assert served["acceptance_by_position"] == pytest.approx(
-        own["acceptance_by_position"], abs=0.02
+def test_sglangs_own_classes_compute_a_block_drafts_logits(tmp_path):
+    space, anchor, expected = make_workspace(tmp_path), 20, {}
+    sample = speccache.Dataset(space.cache, layers=[0, 1, 2])[0]
+    ids, aux, target = sample["input_ids"], sample["aux_hidden"][:anchor], load_model(space.target)
+    inputs = {
+        "layers": dict(enumerate(aux.unbind(1))),
+        "anchor": int(ids[anchor]),
+        "previous": ids[anchor : anchor + 3],
+        "embedding": target.get_input_embeddings().weight,
+        "head": target.get_output_embeddings().weight,
+    }
+    for name in ("dspark", "dflash"):
+        folder, out = tmp_path / name, tmp_path / f"{name}-served"
+        space.train(name, folder, max_steps=20, layers="2,0", num_layers=2)
+        run_json("export", folder, out, "--to", "sglang")
+        torch.save(inputs, out / "inputs.pt")
+        draft, rows = find_algorithm(name).load(folder, inputs["embedding"]), []
+
+        def draw(logits, token_ids, rows=rows):
+            rows.append(logits)
+            return ids[anchor + len(rows), None]
+
+        list(draft.propose(ids[: anchor + 1], aux[:, [2, 0]], draw))
+        expected[out] = torch.stack(rows)
+
+    python = Path(
+        os.environ.get("SPECCACHE_TEST_SGLANG") or REPOSITORY / "build/sglang", "bin/python"
     )
+    script = Path(__file__).with_name("sglang_block.py")
+    subprocess.run(
+        [python, "-P", script, LAUNCHER, space.target, *expected],
+        cwd=tmp_path,
+        check=True,
+        timeout=900,
+    )
+    for out, logits in expected.items():
+        # DFlash's first slot is its anchor's.
+        served = torch.load(out / "outputs.pt")[-3:, :TOKENIZER_SIZE]
+        torch.testing.assert_close(served, logits, atol=1e-3, rtol=0)

@@ -2,7 +2,7 @@
 
     SGLANG_ENV/bin/python launch_cpu.py --model-path MODEL --port 30000
 
-It serves plain requests, captures, and an EAGLE3 draft as one greedy chain.
+It serves plain requests, captures, and an EAGLE3 or STANDALONE draft as one greedy chain.
 """
 
 import copy

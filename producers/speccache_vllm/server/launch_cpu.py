@@ -109,7 +109,8 @@ def _stand_in_for_kernels() -> None:
     import torch
 
     # Layers fetch these while they are built, though they then run in plain torch.
-    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "init_cpu_memory_env"):
+    activations = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new")
+    for name in (*activations, "init_cpu_memory_env"):
         setattr(torch.ops._C, name, lambda *_: None)
     custom = import_module("vllm.model_executor.custom_op").CustomOp
     custom.dispatch_forward = lambda op, **_: op.forward_native
