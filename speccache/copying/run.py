@@ -1,6 +1,7 @@
 """`speccache copy`: copies a cache byte for byte, and publishes only files that it has verified."""
 
 import contextlib
+import io
 import os
 import shlex
 import time
@@ -28,7 +29,8 @@ from speccache.reading import folder
 from speccache.reading.description import framing_checksum, read_description
 from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import File, open_snapshot
-from speccache.storage.locations import is_url, require_apart
+from speccache.storage.locations import is_hub_repository, is_url, require_apart
+from speccache.text import open_text
 from speccache.threads import ThreadPool
 from speccache.writing.preflight import HARMLESS
 
@@ -254,7 +256,7 @@ class _Copy:
         if is_asked:
             text = make_card(self._manifest, store.name).encode()
         elif self._source.kind(CARD) == "file":
-            text = self._source.read(CARD, MAX_DOCUMENT_BYTES)
+            text = self._read_card()
         else:
             return
         if not store.exists(CARD):
@@ -262,6 +264,17 @@ class _Copy:
             store.commit([CARD])
         elif is_asked and store.read(CARD) != text:
             self._reporter.warn(f"{store.name}/{CARD} was kept. Delete it to get a new card.")
+
+    def _read_card(self) -> bytes:
+        data = self._source.read(CARD, MAX_DOCUMENT_BYTES)
+        if not is_hub_repository(self._store.name):
+            return data
+        try:
+            return open_text(io.BytesIO(data)).read().encode()
+        except UnicodeError:
+            raise UsageError(
+                f"{self._source.name}/{CARD} is not UTF-8, which the Hub needs. Save it as UTF-8."
+            ) from None
 
     def _advance(self, size: int) -> None:
         self._done_bytes += size

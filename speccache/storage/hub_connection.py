@@ -137,23 +137,20 @@ class HubConnection(RetryingFileSystem):
             except errors.RemoteEntryNotFoundError as error:
                 raise FileNotFoundError(str(error)) from None
             except Exception as error:
-                response = _response_of(error)
+                # The client wraps the Hub's reply to an upload in another error.
+                reply = error.__cause__
+                cause = reply if isinstance(reply, errors.HfHubHTTPError) else error
+                response: Any = getattr(cause, "response", None)
                 status = response and response.status_code
                 self._has_answered |= status is not None
                 if status != HTTPStatus.TOO_MANY_REQUESTS or waited >= _MAX_RATE_LIMITED_SECONDS:
-                    if remedy := _remedy(error, status):
-                        cause = " ".join(self._describe(error).split())
-                        raise StorageError(f"{self.url}: {cause}. {remedy}") from None
+                    if remedy := _remedy(cause, status):
+                        text = " ".join(self._describe(cause).split())
+                        raise StorageError(f"{self.url}: {text}. {remedy}") from None
                     raise
                 waited += (seconds := _reset_seconds(response.headers) + 1)
             self._reporter.warn(f"The Hub's rate limit was reached. Waiting for {seconds} s.")
             time.sleep(seconds)
-
-
-def _response_of(error: BaseException) -> Any:
-    """The client wraps the error of an upload in another."""
-    causes = (error, error.__cause__)
-    return next((e.response for e in causes if isinstance(e, errors.HfHubHTTPError)), None)
 
 
 def _remedy(error: Exception, status: int | None) -> str | None:

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import re
 import shlex
+import shutil
 import signal
 import types
 
@@ -238,6 +239,24 @@ def test_a_file_that_the_client_leaves_out_is_an_error(hub, repository, cache):
     assert "manifest.json" not in uploaded(hub)
     repository.add({".gitignore": None})
     assert speccache.copy(cache, URL).copied_files == 4
+
+
+def test_a_refused_upload_gives_the_hubs_reason(hub, cache):
+    hub.before = fail("put", Refusal(403, "over the storage limit"))
+    with pytest.raises(StorageError, match=r"over the storage limit.*quota") as refusal:
+        speccache.copy(cache, URL)
+    assert f"={hub.signature}" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_readme_arrives_as_utf8(hub, cache, tmp_path, encoding):
+    source = shutil.copytree(cache, tmp_path / "source")
+    (source / "README.md").write_bytes("Café\r\n".encode("cp1252"))
+    with pytest.raises(speccache.UsageError, match=r"README\.md is not UTF-8"):
+        speccache.copy(source, URL)
+    (source / "README.md").write_bytes("Café\r\n".encode(encoding))
+    speccache.copy(source, URL)
+    assert uploaded(hub)["README.md"] == "Café\n".encode()
 
 
 def test_the_limits_are_checked_first_and_the_remedy_works(hub, cache, tmp_path, monkeypatch):
