@@ -132,11 +132,11 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def split(self, share: float, seed: int = 0) -> tuple[Self, Self]:
         """Return views for training and validation, the second with about `share` of the samples.
 
-        A sample's side depends only on the seed and on its conversation's first prompt. This reads
-        the tokens of each conversation's first sample, and no hidden state.
+        A sample's side depends only on the seed and its `conversation_hash`. This reads the tokens
+        of each conversation's first sample, and no hidden state.
         """
         share, seed = checked_share(share, seed)
-        hashes = Conversations(self._reader).hashes(self.indices)
+        hashes = self._conversations.hashes(self.indices)
         held_out = in_share(hashes, share, seed)
         if held_out.all() or not held_out.any():
             side, change = ("training", "Lower") if held_out.any() else ("validation", "Raise")
@@ -146,6 +146,14 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                 "try another seed, or choose the samples with `subset`."
             )
         return self.subset(~held_out), self.subset(held_out)
+
+    def conversation_hash(self, index: int) -> str:
+        """Return the hash of the first prompt of a sample's conversation, as 16 hex digits."""
+        return f"{self._conversations.hash_of(self._position(index)):016x}"
+
+    @cached_property
+    def _conversations(self) -> Conversations:
+        return Conversations(self._reader)
 
     @property
     def indices(self) -> NDArray[np.int64]:

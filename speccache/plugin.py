@@ -11,7 +11,7 @@ from speccache.extras import require_extra
 from speccache.fingerprints import file_sha256, files_sha256
 from speccache.foreign.folder import ForeignFolder
 from speccache.foreign.interface import ForeignCache, ForeignFormat
-from speccache.format.description import Reject
+from speccache.format.description import CONVERSATION, Reject
 from speccache.format.target import HeadInfo, Norm, TargetInfo, TokenizerInfo
 from speccache.grouping import within_budget
 from speccache.lazy import lazy_names
@@ -23,6 +23,8 @@ from speccache.writing.reject_limit import RejectLimit
 
 # These need torch or typer, which are slow to import, so they load on first use.
 if TYPE_CHECKING:
+    from speccache.capturing.topk_policy import Policy, Rows
+    from speccache.capturing.topk_scoring import Scorer
     from speccache.cli.terminal import JsonFlag, Terminal
     from speccache.converting.export import Export, ExportSource, Part
     from speccache.loading.layout import Layout
@@ -36,12 +38,16 @@ else:
             "JsonFlag": "speccache.cli.terminal",
             "Layout": "speccache.loading.layout",
             "Part": "speccache.converting.export",
+            "Policy": "speccache.capturing.topk_policy",
+            "Rows": "speccache.capturing.topk_policy",
+            "Scorer": "speccache.capturing.topk_scoring",
             "TensorWriter": "speccache.tensor_writer",
             "Terminal": "speccache.cli.terminal",
         },
     )
 
 __all__ = [
+    "CONVERSATION",
     "Completion",
     "DamagedFileError",
     "Export",
@@ -55,12 +61,15 @@ __all__ = [
     "Norm",
     "OutOfMemoryError",
     "Part",
+    "Policy",
     "Problem",
     "Producer",
     "PromptSource",
     "Rank",
     "Reject",
     "RejectLimit",
+    "Rows",
+    "Scorer",
     "Settings",
     "SourceReport",
     "TargetInfo",

@@ -60,7 +60,9 @@ def _was_trained_on(
     indices: dict[str, list[int]] = {}
     for index, name in enumerate(cache.ids):
         # A row with several answers may have become samples row#1, row#2 and so on.
-        for row in {name, re.sub(r"#[0-9]+$", "", name)}:
+        stem = re.sub(r"#[0-9]+$", "", name)
+        # A merge may have put its capture's number in front.
+        for row in {name, stem, re.sub(r"^[0-9]+:", "", stem)}:
             indices.setdefault(row, []).append(index)
     if all(plan.identity.get("data") == data_hash for plan in record.plans):
         # The tokens may differ: many templates open an answer to write unlike a given one.

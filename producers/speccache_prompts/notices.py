@@ -54,6 +54,10 @@ class Notice(Enum):
         "the 'text' column holds special tokens, as a formatted chat would. All of it is "
         "supervised, the user's turns too. To supervise only answers, give messages."
     )
+    NO_SPECIAL_TOKEN = (
+        "the segments hold none of the target's special tokens. If they were formatted for another "
+        "model, capture from the conversations instead."
+    )
     DOUBLED_BOS = "the tokens begin with two BOS. One was removed, unless they came as input_ids."
     ANSWERS_CUT_OFF = "later answers begin beyond --max-length and are left out."
     LESS_ROOM = "--max-length leaves the answer fewer tokens than --max-new-tokens."

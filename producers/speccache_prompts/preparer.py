@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache import CaptureSettings, Prompt, UsageError
-from speccache.plugin import Reject, Turn, TurnError
+from speccache.plugin import CONVERSATION, Reject, Turn, TurnError
 from speccache_prompts.chat.answers import AnswerParser
 from speccache_prompts.chat.builders import SampleBuilders
 from speccache_prompts.chat.template import Template
@@ -19,8 +20,9 @@ from speccache_prompts.inputs.raw_rows import RawRow
 from speccache_prompts.notices import Notice
 from speccache_prompts.rows.conversation import Conversation
 from speccache_prompts.rows.keys import Keys
-from speccache_prompts.rows.parse import Row, parse_row
+from speccache_prompts.rows.parse import Content, Row, parse_row
 from speccache_prompts.rows.script import Script
+from speccache_prompts.rows.segments import Segments
 from speccache_prompts.rows.tokens import Tokens
 from speccache_prompts.rows.values import is_blank, without
 
@@ -83,7 +85,8 @@ class Preparer:
             columns = Keys(functools.reduce(without, self._settings.ignore_columns, raw.row()))
             outcome.id = _column_label(columns, "id", "conversation_id", "uuid") or outcome.id
             row = parse_row(columns, needs_answer=not self._settings.generate)
-            source = _column_label(columns, "source")
+            source = _column_label(columns, "source") or raw.source
+            recorded = _recorded_conversation(columns)
             outcome.unread.update(("column", name) for name in columns.unread())
             if not self._settings.generate:
                 self._add_samples(row, source, raw, outcome)
@@ -92,6 +95,10 @@ class Preparer:
             else:
                 (tokens,) = self._samples(row.content, outcome).values()
                 outcome.prompts = [self._to_answer(outcome.id, source, tokens, outcome.notices)]
+            if recorded:
+                outcome.prompts = [
+                    replace(p, attributes={**p.attributes, **recorded}) for p in outcome.prompts
+                ]
         except BadRow as error:
             rejects = [_reject(outcome.id, error, raw)]
             return Outcome(outcome.id, rejects=rejects, remedy=error.remedy)
@@ -135,7 +142,7 @@ class Preparer:
             prompts.append(replace(prompt, turn=Turn(number, turn, earlier, state)))
         return prompts
 
-    def _samples(self, row: Tokens | Conversation | str, outcome: Outcome) -> dict[int, Tokens]:
+    def _samples(self, row: Content, outcome: Outcome) -> dict[int, Tokens]:
         if isinstance(row, Tokens):
             if self._has_two_bos(row):
                 outcome.notices.add(Notice.DOUBLED_BOS)
@@ -145,6 +152,13 @@ class Preparer:
                 f"{self._settings.model} has no tokenizer, which row {outcome.id} needs. Put the "
                 "tokenizer's files beside the weights, or give rows of input_ids and loss_mask."
             )
+        if isinstance(row, Segments):
+            texts = [part.text for part in row.parts]
+            if len(texts) > 1 and not any(map(self._encoder.holds_special_token, texts)):
+                outcome.notices.add(Notice.NO_SPECIAL_TOKEN)
+            tokens = row.tokens(self._encoder)
+            generate = self._settings.generate
+            return self._samples(tokens.without_last_answer() if generate else tokens, outcome)
         if isinstance(row, str):
             samples = {1: self._plain_text(row, self._encoder, outcome.notices)}
         else:
@@ -229,6 +243,14 @@ class Preparer:
 def _reject(name: str, error: BadRow, raw: RawRow) -> Reject:
     reason, detail, file = map(label, (error.reason, error.detail, raw.file))
     return Reject(id=name, reason=reason, detail=detail, file=file, line=raw.line)
+
+
+def _recorded_conversation(columns: Keys) -> dict[str, str]:
+    """A sample that comes from a cache keeps its side of a split."""
+    text = columns.take_text(CONVERSATION)
+    if text is not None and not re.fullmatch(r"[0-9a-f]{16}", text):
+        raise BadRow(f"{CONVERSATION!r} is not 16 hex digits; remove it")
+    return {CONVERSATION: text} if text else {}
 
 
 def _column_label(columns: Keys, *names: str) -> str:

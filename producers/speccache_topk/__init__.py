@@ -1,7 +1,6 @@
 """Sparse teacher policies, for any engine: scoring given text, or generating."""
 
+from speccache.plugin import Policy, Rows, Scorer
 from speccache_topk.generation import Answer, Sampler
-from speccache_topk.policy import Policy, Rows
-from speccache_topk.scoring import Scorer
 
 __all__ = ["Answer", "Policy", "Rows", "Sampler", "Scorer"]

@@ -10,12 +10,13 @@ import torch
 from pydantic import JsonValue
 
 from speccache import Prompt
-from speccache_topk.policy import CHUNK_LOGITS, Policy, Rows
-from speccache_topk.scoring import Scorer
+from speccache.plugin import Policy, Rows, Scorer
 
 #: Gets the tokens just drawn, [B], or None at first. Returns the next logits, [B, vocabulary].
 Step = Callable[[torch.Tensor | None], torch.Tensor]
 _INVALID = -1
+#: The most logits that are sampled from at once.
+_CHUNK_LOGITS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Sampler:
         steps = max(prompt.max_new_tokens for prompt in prompts)
         logits = step(None)
         uniforms = np.stack([self._uniforms(prompt, steps) for prompt in prompts], axis=1)
-        chunk = max(1, CHUNK_LOGITS // logits.shape[-1])
+        chunk = max(1, _CHUNK_LOGITS // logits.shape[-1])
         drawn: list[list[int]] = [[] for _ in prompts]
         unfinished = set(range(len(prompts)))
         recorded: list[list[torch.Tensor]] = []

@@ -1,16 +1,19 @@
 """`speccache inspect`: what a cache holds, from its manifest or plan."""
 
+import contextlib
 import os
 from typing import Any
 
 from speccache.checks.cut_answers import describe_cut_answers
-from speccache.errors import DamagedFileError
+from speccache.checks.repeats import count_repeats
+from speccache.errors import DamagedCacheError, DamagedFileError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
 from speccache.format import paths
 from speccache.format.documents import Manifest, Plan, Totals
 from speccache.format.fields import columns_of
 from speccache.reading import folder
+from speccache.reading.cache import Cache
 from speccache.reading.identity import joint_identity, joint_origin
 from speccache.reporting import Reporter
 from speccache.storage import Store, open_snapshot
@@ -19,7 +22,7 @@ from speccache.storage import Store, open_snapshot
 def inspect(
     path: str | os.PathLike[str], *, reporter: Reporter | None = None, **declared: Any
 ) -> dict[str, Any]:
-    """Describe a cache, complete or not, as plain JSON values. No tensor is read.
+    """Describe a cache, complete or not, as plain JSON values. No hidden state is read.
 
     The counts of an incomplete cache are the planned ones; `progress` says how far it is.
     `declared` is what another tool's cache does not say, in the keywords of `Dataset`.
@@ -33,7 +36,11 @@ def inspect(
     try:
         if store.exists(paths.MANIFEST):
             manifest = folder.read_manifest(store)
-            return describe_manifest(store, manifest) | describe_answers(store, manifest)
+            report = describe_manifest(store, manifest) | describe_answers(store, manifest)
+            # A damaged cache is still described. Its damage is for `validate` to report.
+            with contextlib.suppress(DamagedCacheError):
+                return report | {"repeats": count_repeats(Cache(path))}
+            return report | {"repeats": None}
         return _describe_plan(store, folder.read_plan(store) if store.exists(paths.PLAN) else None)
     except DamagedFileError as error:
         raise folder.damage_error(store, error) from None
@@ -134,6 +141,7 @@ def _describe_foreign(
         "shards": len(shards),
         "missing_files": reader.missing_files(),
         "codecs": [],
+        "repeats": count_repeats(reader),
         "warnings": reader.warnings(),
         "problems": [str(problem) for problem in cache.omissions],
     }

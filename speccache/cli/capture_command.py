@@ -26,7 +26,7 @@ def capture(
         str | None, flag("NAME", "The target: a hub name or a folder.", "--model")
     ] = None,
     data: Annotated[
-        list[str] | None, flag("PATH", "A file, folder, glob or hub data set. Repeatable.")
+        list[str] | None, flag("PATH", "A file, folder, glob, hub data set or cache. Repeatable.")
     ] = None,
     out: Annotated[
         str | None, flag("CACHE", "The cache's folder or URL: new, or a capture to resume.")

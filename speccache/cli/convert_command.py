@@ -19,14 +19,17 @@ def convert(
     context: typer.Context,
     source: Annotated[str, typer.Argument(metavar="SRC", help="A cache, ours or another tool's.")],
     destination: Annotated[
-        str, typer.Argument(metavar="DST", help="A new folder, or a conversion to resume.")
+        str,
+        typer.Argument(
+            metavar="DST", help="A new folder or JSONL file, or a conversion to resume."
+        ),
     ],
     source_format: FromFlag = None,
     to: Annotated[
         str,
         flag(
             "FORMAT",
-            "speccache (the default), automodel, automodel-eagle3, deepspec, specforge, "
+            "speccache (the default), jsonl, automodel, automodel-eagle3, deepspec, specforge, "
             "speculators, modelopt, modelopt-vllm, modelopt-sparse or distillkit.",
         ),
     ] = OURS,
@@ -37,6 +40,24 @@ def convert(
     samples: Annotated[
         str | None, flag("LIST", "Keep only these, like 0:100,250. A range leaves out its end.")
     ] = None,
+    sources: Annotated[
+        list[str] | None, flag("LIST", "Keep only these sources. Repeatable.")
+    ] = None,
+    min_tokens: Annotated[int | None, flag("N", "Leave out samples with fewer tokens.")] = None,
+    max_tokens: Annotated[int | None, flag("N", "Leave out samples with more tokens.")] = None,
+    ids: Annotated[list[str] | None, flag("LIST", "Keep only these ids. Repeatable.")] = None,
+    ids_file: Annotated[str | None, flag("FILE", "The same, with one id on each line.")] = None,
+    share: Annotated[
+        float | None, flag("SHARE", "Keep this share of the conversations, like 0.02.", "--share")
+    ] = None,
+    drop_share: Annotated[float | None, flag("SHARE", "Keep all that --share would not.")] = None,
+    seed: Annotated[int | None, flag("N", "Draws that share. Default: 0.", "--seed")] = None,
+    drop_repeats: Annotated[
+        bool,
+        typer.Option(
+            "--drop-repeats", help="Leave out samples with an earlier one's tokens and mask."
+        ),
+    ] = False,
     codec: Annotated[str | None, flag("NAME", CODEC_HELP)] = None,
     shard_tokens: Annotated[
         int | None, flag("N", "Tokens per shard. Default: by the cache's size.")
@@ -62,7 +83,17 @@ def convert(
         int | None, flag("N", "Also export an EAGLE-3 draft's vocabulary of this size.")
     ] = None,
     top_k: Annotated[
-        int | None, flag("K", "Keep the K best of automodel-eagle3's target_probs.")
+        int | None, flag("K", "Add top-k from last_hidden, or cut automodel-eagle3's target_probs.")
+    ] = None,
+    topk_kind: Annotated[str | None, flag("KIND", "Of the added top-k: raw or policy.")] = None,
+    topk_rows: Annotated[
+        str | None, flag("ROWS", "Its rows: supervised (the default) or all.")
+    ] = None,
+    temperature: Annotated[float | None, flag("T", "Its policy's temperature. Default: 1.")] = None,
+    top_p: Annotated[float | None, flag("P", "Its policy's top-p. Default: 1.")] = None,
+    device: Annotated[
+        str | None,
+        flag("NAME", "Where it is computed: cpu, cuda or cuda:N. Default: a GPU, if any."),
     ] = None,
     max_reject_rate: Annotated[
         float | None, flag("SHARE", "Stop past this share of damaged samples. Default: 0.05.")
@@ -82,9 +113,11 @@ def convert(
 
         terminal.quiet = not Rank.find().is_rank_zero
         settings = {name: value for name, value in context.params.items() if name != "as_json"}
+        settings |= {"sources": sources or None, "ids": ids or None}
         report = run.convert(**settings, reporter=terminal)
         size = format_bytes(report["bytes"])
-        rows = views.counts(report) | {"size": f"about {size}" if dry_run else size}
+        rows = views.counts(report) | views.repeat_rows(report)
+        rows["size"] = f"about {size}" if dry_run else size
         if report.get("digest"):
             rows = views.cache_rows(report)
         state = "go" if dry_run else "complete"

@@ -66,7 +66,7 @@ def cache_rows(report: Mapping[str, Any]) -> dict[str, str]:
     rows = counts(report)
     if report["rejected"]:
         rows["rejected"] += ", listed in rejects.jsonl"
-    rows |= cut_rows(report)
+    rows |= cut_rows(report) | repeat_rows(report)
     rows["size"] = format_bytes(report["bytes"])
     if report["head_bytes"]:
         rows["size"] += f", of which {format_bytes(report['head_bytes'])} embedding, norm and head"
@@ -80,6 +80,19 @@ def cache_rows(report: Mapping[str, Any]) -> dict[str, str]:
 def cut_rows(report: Mapping[str, Any]) -> dict[str, str]:
     cut = report.get("cut_answers")
     return {"cut answers": cut_answers_text(cut)} if cut else {}
+
+
+def repeat_rows(report: Mapping[str, Any]) -> dict[str, str]:
+    if not (repeats := report.get("repeats")):
+        return {}
+    text = f"{repeats['samples']:,}"
+    if not repeats["exact"]:
+        text = f"at least {text}; `speccache convert --dry-run` counts all"
+    elif repeats.get("dropped"):
+        text += ", left out"
+    elif repeats["samples"]:
+        text += ", which `speccache convert --drop-repeats` leaves out"
+    return {"exact repeats": text}
 
 
 def error_rows(report: Mapping[str, Any]) -> dict[str, str]:

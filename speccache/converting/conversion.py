@@ -1,9 +1,11 @@
 """What a conversion reads and where it writes, and the checks that make a resume safe."""
 
+import contextlib
 import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +13,14 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.dataset import Dataset
-from speccache.errors import IdentityError, UsageError
+from speccache.errors import DamagedCacheError, IdentityError, UsageError
 from speccache.foreign.declared import parse_layers
 from speccache.foreign.reader import ForeignReader
 from speccache.format import paths
-from speccache.format.fields import FIELD_ALIASES, HIDDEN_FIELDS, Layer
+from speccache.format.fields import HIDDEN_FIELDS, Layer
 from speccache.format.hashing import checksum, stream_checksum
 from speccache.reading.reader import Reader
-from speccache.reporting import Reporter
+from speccache.reporting import Reporter, format_bytes
 from speccache.storage import Store
 
 _RANGE = re.compile(r"([0-9]*):([0-9]*)|([0-9]+)")
@@ -67,6 +69,29 @@ class Conversion:
             "pad_id": declared.pad_id,
         }
 
+    def conversation_attribute(self, index: int) -> dict[str, str]:
+        """Return what keeps a sample on its side of a split, should the copy lack other turns."""
+        # A damaged first turn must not cost the later ones.
+        with contextlib.suppress(DamagedCacheError):
+            return {} if self._keeps_conversations else self.dataset._conversations.to_record(index)
+        return {}
+
+    @cached_property
+    def _keeps_conversations(self) -> bool:
+        manifest = self.reader.manifest
+        return self.is_whole and (len(manifest.plans) == 1 or manifest.numbered_ids)
+
+    def warn_of_decompression(self, size: int, remedy: str) -> None:
+        manifest = self.reader.manifest
+        codecs = sorted({str(shard.codec) for shard in manifest.shards} - {"raw"})
+        if codecs:
+            stored = format_bytes(sum(manifest.sizes().values()))
+            self.reporter.warn(
+                f"This decompresses the cache: {self.reader.name} takes {stored} with "
+                f"{', '.join(codecs)}, and {self.destination} will take about "
+                f"{format_bytes(size)}. {remedy}"
+            )
+
     def save_times(self) -> None:
         if isinstance(self.reader, ForeignReader):
             self.store.publish(_TIMES, _modification_times(self.reader)[1])
@@ -91,14 +116,16 @@ def lossy_codecs(dataset: Dataset) -> list[str]:
     return dataset.manifest.lossy_codecs() if set(dataset.fields) & set(HIDDEN_FIELDS) else []
 
 
+def field_words(fields: Iterable[str] | str) -> list[str]:
+    return fields.replace(",", " ").split() if isinstance(fields, str) else list(fields)
+
+
 def choose_dataset(
-    reader: Reader, fields: Iterable[str] | str | None, layers: Iterable[Layer] | str | None
+    reader: Reader, fields: list[str] | None, layers: Iterable[Layer] | str | None
 ) -> Dataset:
     chosen = None if layers is None else parse_layers(layers, "--layers")
-    if fields is not None:
-        fields = fields.replace(",", " ").split() if isinstance(fields, str) else list(fields)
-        if chosen and not {"aux_hidden"} <= {n for f in fields for n in FIELD_ALIASES.get(f, [f])}:
-            raise UsageError("--layers chooses the layers of the field aux: add aux to --fields.")
+    if chosen and fields is not None and not {"aux", "aux_hidden"} & set(fields):
+        raise UsageError("--layers chooses the layers of the field aux: add aux to --fields.")
     return Dataset._over(reader, fields, chosen)
 
 

@@ -20,6 +20,10 @@ from speccache.writing.reject_limit import RejectLimit
 #: Attributes that carry a prompt to the rank that writes it, and are not stored.
 NUMBER, DAMAGE = "speccache.number", "speccache.damage"
 UNREADABLE = "the source cannot be read"
+LEAVE_OUT = (
+    "An export leaves no sample out. Convert to the speccache format first, which lists and "
+    "drops damaged samples, or choose the others with --samples and give a new DST."
+)
 
 
 class SelectedPrompts(PromptSource):
@@ -54,7 +58,9 @@ class SelectedPrompts(PromptSource):
             if damage is None:
                 limit.accept()
                 self._unsupervised += not mask.any()
-                attributes = attributes | {NUMBER: number}
+                attributes = (
+                    attributes | self._job.conversation_attribute(number) | {NUMBER: number}
+                )
             else:
                 limit.reject(Reject(id=name, reason=UNREADABLE, detail=damage))
                 # It is rejected in its turn, so that one limit covers early and late damage.

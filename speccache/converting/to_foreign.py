@@ -1,5 +1,6 @@
 """Converts to another tool's format, a file at a time. Each file is published atomically."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ import numpy as np
 
 from speccache.converting.conversion import Conversion, lossy_codecs
 from speccache.converting.export import Export, ExportOptions, ExportSource, Part
-from speccache.converting.prompts import cause_of
+from speccache.converting.prompts import LEAVE_OUT, cause_of
+from speccache.converting.to_jsonl import JSONL
 from speccache.errors import (
     DamagedCacheError,
     IdentityError,
@@ -19,8 +21,9 @@ from speccache.errors import (
 )
 from speccache.foreign.finding import installed_formats
 from speccache.foreign.interface import ForeignFormat
-from speccache.foreign.record import RECORD, ExportRecord, read_record
+from speccache.foreign.record import CONVERSATIONS, RECORD, ExportRecord, read_record
 from speccache.format import paths
+from speccache.format.description import CONVERSATION
 from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
 from speccache.reading.folder import OURS
@@ -28,11 +31,6 @@ from speccache.reporting import format_bytes, name_some
 from speccache.storage import Store
 from speccache.writing.preflight import HARMLESS
 from speccache.writing.ranks import Rank
-
-_LEAVE_OUT = (
-    "An export leaves no sample out. Convert to the speccache format first, which lists and "
-    "drops damaged samples, or choose the others with --samples and give a new DST."
-)
 
 
 def convert_to_foreign(
@@ -58,6 +56,7 @@ def convert_to_foreign(
         reporter.note(
             f"To write: {len(missing):,} files, about {format_bytes(size * left / total)}."
         )
+        job.warn_of_decompression(size, "Other tools' formats have no codec of ours.")
     report = {
         "samples": export.samples,
         "tokens": export.tokens,
@@ -77,14 +76,18 @@ def convert_to_foreign(
     source.on_read = count
     try:
         with explaining_stops(f"The conversion into {store.name}"):
-            _write(job, missing, record, earlier)
+            _write(job, export, missing, record, earlier)
     except DamagedCacheError as error:
-        raise DamagedCacheError(f"{cause_of(error).rstrip('.')}. {_LEAVE_OUT}") from None
+        raise DamagedCacheError(f"{cause_of(error).rstrip('.')}. {LEAVE_OUT}") from None
     return report | {"bytes": sum(store.size(p.path) for p in export.parts()), "complete": True}
 
 
 def _write(
-    job: Conversion, parts: list[Part], record: ExportRecord, earlier: ExportRecord | None
+    job: Conversion,
+    export: Export,
+    parts: list[Part],
+    record: ExportRecord,
+    earlier: ExportRecord | None,
 ) -> None:
     store = job.store
     if earlier is None and not store.publish(RECORD, record.model_dump_json().encode()):
@@ -97,10 +100,25 @@ def _write(
             part.write(staged.stream)
             staged.publish()
     if earlier is None or not earlier.complete:
+        _record_conversations(job, export)
         finished = record.model_copy(update={"complete": True})
         store.overwrite(RECORD, finished.model_dump_json().encode())
     store.remove(paths.STAGING, paths.STAGED_NAME)
     job.remove_times()
+
+
+def _record_conversations(job: Conversion, export: Export) -> None:
+    """Keep each sample's side of a split, where the export alone would give another."""
+    conversations = job.dataset._conversations
+    # A damaged turn that is not exported must not stop the export.
+    with contextlib.suppress(DamagedCacheError):
+        is_needed = "loss_mask" not in export.keeps or any(
+            conversations.to_record(index) or CONVERSATION in job.reader.attributes(index)
+            for index in job.samples.tolist()
+        )
+        if is_needed and export.samples == len(job.samples):
+            hashes = conversations.hashes(job.samples)
+            job.store.publish(CONVERSATIONS, hashes.astype(">u8").tobytes())
 
 
 def _make_export(job: Conversion, format: ForeignFormat[Export], options: ExportOptions) -> Export:
@@ -108,7 +126,7 @@ def _make_export(job: Conversion, format: ForeignFormat[Export], options: Export
         names = [name for name, other in installed_formats().items() if other.export]
         raise UsageError(
             f"The format {format.name} can be read, but not written. Choose among: "
-            f"{', '.join([OURS, *names])}."
+            f"{', '.join([OURS, JSONL, *names])}."
         )
     for name, value in dataclasses.asdict(options).items():
         if value is not None and name not in ("pad_id", *format.export.options):
@@ -116,7 +134,7 @@ def _make_export(job: Conversion, format: ForeignFormat[Export], options: Export
     source = ExportSource(format.name, job.dataset, job.samples, options)
     if len(lost := np.flatnonzero(source.lengths == 0)):
         numbers = name_some(job.samples[lost].tolist())
-        raise DamagedCacheError(f"These samples cannot be read: {numbers}. {_LEAVE_OUT}")
+        raise DamagedCacheError(f"These samples cannot be read: {numbers}. {LEAVE_OUT}")
     return format.export(source)
 
 

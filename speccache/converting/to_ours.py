@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from speccache.checks.summary import describe_manifest
+from speccache.converting.added_topk import AddedTopk
 from speccache.converting.conversion import Conversion, lossy_codecs
 from speccache.converting.prompts import (
     DAMAGE,
@@ -20,6 +21,7 @@ from speccache.errors import DamagedCacheError, PreflightError
 from speccache.format import paths
 from speccache.format.codec import Codec
 from speccache.format.description import Reject
+from speccache.format.fields import HIDDEN_FIELDS
 from speccache.reporting import Reporter, format_bytes, using_terms
 from speccache.writing.inheritance import CONVERTED_FROM, inherit_identity, inherit_origin
 from speccache.writing.preflight import Preflight
@@ -33,25 +35,37 @@ _SMALLER = "take fewer --samples, --layers or --fields, or a smaller --codec"
 
 
 def convert_to_ours(
-    job: Conversion, codec: Codec, shard_tokens: int | None, max_reject_rate: float
+    job: Conversion,
+    codec: Codec | None,
+    shard_tokens: int | None,
+    max_reject_rate: float,
+    topk: AddedTopk | None,
 ) -> dict[str, Any]:
+    """`codec` is None if the user named none, which means raw."""
     reporter, layers = job.reporter, job.dataset.layers
     names = [*job.fields, "last_hidden"] if "final" in layers else job.fields
     dataset = job.dataset.select(names, layers or None)
-    if codec.lossy and (earlier := lossy_codecs(dataset)):
+    if codec and codec.lossy and (earlier := lossy_codecs(dataset)):
         reporter.warn(
             f"The source is lossy already ({', '.join(earlier)}), and {codec} adds its own error "
             "to that. The error that the new cache records is only the new part. Where an exact "
             "cache exists, convert that."
         )
+
+    def announce(preflight: Preflight) -> None:
+        _announce(preflight, reporter)
+        if codec is None and not preflight.complete and set(names) & set(HIDDEN_FIELDS):
+            remedy = "To compress the copy, give --codec; lossless changes no value."
+            job.warn_of_decompression(preflight.plan.planned_bytes, remedy)
+
     writer = Writer(
         job.destination,
         SelectedPrompts(job, max_reject_rate),
-        _recipe(job, dataset),
+        _recipe(job, dataset, topk),
         max_reject_rate=max_reject_rate,
         reporter=reporter,
-        on_preflight=lambda preflight: _announce(preflight, reporter),
-        codec=codec,
+        on_preflight=announce,
+        codec=codec or "raw",
         shard_tokens=shard_tokens,
     )
     is_rank_zero = Rank.find().number == 0
@@ -59,7 +73,7 @@ def convert_to_ours(
         if job.dry_run:
             preflight = writer.preview()
             job.require_same_times()
-            _announce(preflight, reporter)
+            announce(preflight)
             if preflight.refusal:
                 raise PreflightError(preflight.refusal)
             totals = preflight.plan.totals.model_dump()
@@ -70,15 +84,18 @@ def convert_to_ours(
                 job.save_times()
             if writer.needs_head:
                 writer.write_head(dataset._reader.read_head())
-            _copy(dataset, writer, max_reject_rate)
+            _copy(dataset, writer, max_reject_rate, topk)
     if is_rank_zero:
         job.remove_times()
     return describe_manifest(job.store, writer.manifest)
 
 
-def _recipe(job: Conversion, dataset: Dataset) -> Recipe:
+def _recipe(job: Conversion, dataset: Dataset, topk: AddedTopk | None) -> Recipe:
     manifest = dataset.manifest
     fields = [output.field for output in dataset._outputs.values()]
+    identity = inherit_identity(manifest.plans, lossy_codecs(dataset))
+    if topk:
+        fields, identity = fields + topk.fields, topk.over(identity)
     head_bytes = 0
     if weights := manifest.file(paths.WEIGHTS):
         head_bytes = weights.bytes
@@ -86,7 +103,7 @@ def _recipe(job: Conversion, dataset: Dataset) -> Recipe:
         head_bytes = sum(t.nbytes for t in dataset._reader.read_head().tensors().values())
     return Recipe(
         fields=[field for field in fields if field.name not in ("input_ids", "loss_mask")],
-        identity=inherit_identity(manifest.plans, lossy_codecs(dataset)),
+        identity=identity,
         origin=inherit_origin(manifest.plans) | {CONVERTED_FROM: job.reader.name},
         target=manifest.target,
         target_config=dataset._reader.target_config(),
@@ -94,12 +111,12 @@ def _recipe(job: Conversion, dataset: Dataset) -> Recipe:
     )
 
 
-def _copy(dataset: Dataset, writer: Writer, max_reject_rate: float) -> None:
+def _copy(dataset: Dataset, writer: Writer, max_reject_rate: float, topk: AddedTopk | None) -> None:
     limit = RejectLimit(max_reject_rate, "samples")
     limit.accept(writer.plan.totals.samples)
     for batch in writer.batches():
         for prompt in batch:
-            values = _read(dataset, prompt)
+            values = _read(dataset, prompt, topk)
             if not isinstance(values, str):
                 writer.write(prompt, values)
                 continue
@@ -110,13 +127,16 @@ def _copy(dataset: Dataset, writer: Writer, max_reject_rate: float) -> None:
             writer.reject(prompt, UNREADABLE, values)
 
 
-def _read(dataset: Dataset, prompt: Prompt) -> dict[str, torch.Tensor] | str:
+def _read(
+    dataset: Dataset, prompt: Prompt, topk: AddedTopk | None
+) -> dict[str, torch.Tensor] | str:
     """Return a prompt's values, or why there are none."""
     attributes: Any = prompt.attributes
     if DAMAGE in attributes:
         return str(attributes[DAMAGE])
     try:
-        values = dataset[attributes.pop(NUMBER)]
+        values = dataset[number := attributes.pop(NUMBER)]
+        values |= topk.compute(number, values) if topk else {}
     except DamagedCacheError as error:
         return cause_of(error)
     for name in ("input_ids", "loss_mask"):

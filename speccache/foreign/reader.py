@@ -24,7 +24,9 @@ from speccache.errors import (
 from speccache.foreign.counting import count_lengths
 from speccache.foreign.declared import Declared, spell_layers
 from speccache.foreign.finding import open_foreign
+from speccache.foreign.record import CONVERSATIONS
 from speccache.format.codec import EARLIER_CODECS
+from speccache.format.description import CONVERSATION
 from speccache.format.documents import Manifest, PlanSummary, Totals
 from speccache.format.fields import Layer
 from speccache.format.hashing import canonical_json, checksum, field_meaning
@@ -217,6 +219,21 @@ class ForeignReader(Reader):
             ):
                 raise DamagedFileError(file, "the slot of the final state is not its last_hidden")
         return sample
+
+    def read_tokens(self, index: int) -> tuple[NDArray[Any], NDArray[np.bool_], dict[str, Any]]:
+        with self.explaining(index):
+            sample = self.read_fields(index, ())
+        return sample["input_ids"].numpy(), sample["loss_mask"].numpy(), self.attributes(index)
+
+    def attributes(self, index: int) -> dict[str, Any]:
+        recorded = self._conversation_hashes[8 * index : 8 * index + 8]
+        return {CONVERSATION: recorded.hex()} if recorded else {}
+
+    @cached_property
+    def _conversation_hashes(self) -> bytes:
+        # Once samples are lost or added, their numbers are no longer the export's.
+        fits = self.folder.export and self.folder.stamp(CONVERSATIONS)[0] == 8 * len(self) > 0
+        return (self.folder.path / CONVERSATIONS).read_bytes() if fits else b""
 
     def read_head(self, *, norm_only: bool = False) -> Head:
         if self.head is None:

@@ -10,6 +10,8 @@ from speccache.format.model import Count, Model
 from speccache.storage import Store
 
 RECORD = ".speccache-export.json"
+#: Each sample's conversation hash in 8 big-endian bytes, where the export could not show it.
+CONVERSATIONS = ".speccache-conversations"
 _MAX_BYTES = 1 << 20
 
 

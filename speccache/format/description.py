@@ -13,6 +13,8 @@ Text = Annotated[str, Field(max_length=MAX_TEXT_LENGTH)]
 Tokens = Annotated[int, Field(gt=0, le=MAX_SAMPLE_TOKENS)]
 #: Offset in the file, size in bytes, checksum.
 Block = tuple[Count, Count, Hash64]
+#: The attribute of a sample that records its conversation's hash, as 16 hex digits.
+CONVERSATION = "speccache.conversation"
 
 
 class ShardHeader(Model):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import Field
@@ -28,6 +28,15 @@ FORMAT_VERSION = 1
 KNOWN_FEATURES: frozenset[str] = frozenset()
 
 _SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{32})",\n')
+
+NumberedIds = Annotated[
+    bool, Field(exclude_if=is_empty, description="Whether ids are read with their plan's number.")
+]
+
+
+def numbered_id(plan: int, name: str) -> str:
+    """Return an id as a merged cache with `numbered_ids` gives it. `plan` counts from 0."""
+    return f"{plan + 1}:{name}"
 
 
 class Document(Model):
@@ -86,6 +95,7 @@ class Merge(Document):
     """merge.json: written first, as a plan is."""
 
     plans: tuple[Hash128, ...] = Field(min_length=2, description="Their shards follow in order.")
+    numbered_ids: NumberedIds = False
 
 
 class HeadDocument(Document):
@@ -120,6 +130,7 @@ class Manifest(Document):
     plans: tuple[PlanSummary, ...] = Field(min_length=1)
     files: tuple[FileEntry, ...] = Field(description="Every file but the shards and this one.")
     shards: tuple[ShardEntry, ...]
+    numbered_ids: NumberedIds = False
 
     def field(self, name: str) -> StoredField | None:
         return next((field for field in self.fields if field.name == name), None)

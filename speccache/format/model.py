@@ -81,7 +81,7 @@ def _failing_fast(schema: Any) -> Any:
 
 
 def is_empty(value: object) -> bool:
-    """For members that only some codecs have, and that are left out under the others."""
+    """For members that are left out where they do not apply."""
     return not value
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from speccache.errors import DamagedCacheError, DamagedFileError, UsageError
 from speccache.format import paths
+from speccache.format.documents import numbered_id
 from speccache.format.fields import columns_of
 from speccache.reading import folder
 from speccache.reading.attachments import parse_config, unpack_tokenizer
@@ -45,6 +46,8 @@ class Cache(Reader):
         self.name, self.digest = self.store.name, manifest.digest
         self.fields, self.head = manifest.fields, manifest.head
         self.columns = columns_of(manifest.fields)
+        numbers = {plan.id: number for number, plan in enumerate(manifest.plans)}
+        self._shard_plans = [numbers[shard.plan] for shard in manifest.shards]
         self.has_codes = all(shard.codec.name == "int8" for shard in manifest.shards)
 
     def __len__(self) -> int:
@@ -57,18 +60,20 @@ class Cache(Reader):
         return self.index.numbers("supervised")
 
     def ids(self) -> tuple[str, ...]:
-        return tuple(self.index.table["id"].to_pylist())
+        ids = self.index.table["id"].to_pylist()
+        if self.manifest.numbered_ids:
+            return tuple(map(numbered_id, self.plan_numbers().tolist(), ids))
+        return tuple(ids)
 
     def sources(self) -> tuple[str, ...]:
         return self.index.sources()
 
     def sample_id(self, index: int) -> str:
-        return str(self.index.cell("id", index))
+        name, shard = str(self.index.cell("id", index)), self.index.cell("shard", index)
+        return numbered_id(self._shard_plans[shard], name) if self.manifest.numbered_ids else name
 
     def plan_numbers(self) -> NDArray[np.int64]:
-        numbers: dict[str, int] = {}
-        of_shards = [numbers.setdefault(shard.plan, len(numbers)) for shard in self.manifest.shards]
-        return np.array(of_shards, np.int64)[self.index.numbers("shard")]
+        return np.array(self._shard_plans, np.int64)[self.index.numbers("shard")]
 
     def shard_of(self, index: int) -> str:
         return self.manifest.shards[int(self.index.cell("shard", index))].path
@@ -114,6 +119,10 @@ class Cache(Reader):
     ) -> None:
         with self.open_sample(index) as sample:
             sample.fill_codes(outputs, targets)
+
+    def read_tokens(self, index: int) -> tuple[NDArray[Any], NDArray[np.bool_], dict[str, Any]]:
+        with self.open_sample(index) as sample:
+            return (*sample.ids_and_mask(), sample.record.attributes)
 
     def attributes(self, index: int) -> dict[str, Any]:
         with self.open_sample(index) as sample:

@@ -3,7 +3,8 @@
 import numbers
 import re
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from speccache.errors import UsageError
+from speccache.format.description import CONVERSATION
 from speccache.reading.reader import Reader
-from speccache.storage.locations import is_url
-from speccache.threads import ThreadPool
 
 _TURN = re.compile(r"(.*)#([0-9]{1,9})", re.DOTALL)
+_ROW_NUMBER = re.compile(r"row-[0-9]+")
+_HASH = re.compile(r"[0-9a-f]{16}")
 _TEXT_TOKENS = 256
-_SAMPLES_PER_TASK = 64
 
 
 def prompt_hash(ids: NDArray[Any], mask: NDArray[Any]) -> int:
@@ -42,27 +43,44 @@ class Conversations:
         rows = zip(reader.plan_numbers().tolist(), reader.sources(), reader.ids(), strict=True)
         for index, (plan, source, name) in enumerate(rows):
             stem, turn = split_id(name)
-            groups[plan, source, stem].append((turn, index))
-        #: For each sample, its conversation's number.
-        self._numbers = np.empty(len(reader), np.int64)
-        #: For each conversation, its samples of the lowest turn.
-        self._firsts: list[list[int]] = []
-        for number, members in enumerate(groups.values()):
-            lowest = min(members)[0]
-            self._numbers[[index for _, index in members]] = number
-            self._firsts.append([index for turn, index in members if turn == lowest])
+            # Such a row is one sample. Its id repeats only in a copy of an older merged cache.
+            scope = -1 - index if _ROW_NUMBER.fullmatch(name) else plan
+            groups[scope, source, stem].append((turn, index))
+        namesakes = Counter(key[1:] for key in groups)
+        #: For each sample whose id another shares, its conversation's samples of the lowest turn.
+        self._firsts: dict[int, list[int]] = {}
+        for key, members in groups.items():
+            if len(members) > 1 or namesakes[key[1:]] > 1:
+                lowest = min(members)[0]
+                firsts = [index for turn, index in members if turn == lowest]
+                self._firsts.update((index, firsts) for _, index in members)
+        self._known: dict[int, int] = {}
 
     def hashes(self, samples: NDArray[np.int64]) -> NDArray[np.uint64]:
-        """Return each sample's conversation hash. It reads the tokens of first turns only."""
-        wanted, positions = np.unique(self._numbers[samples], return_inverse=True)
-        tasks = np.split(wanted, range(_SAMPLES_PER_TASK, len(wanted), _SAMPLES_PER_TASK))
-        with ThreadPool(32 if is_url(self._reader.name) else 2) as pool:
-            parts = pool.map(lambda task: np.array([*map(self._hash, task)], np.uint64), tasks)
-            return np.concatenate(list(parts))[positions]
+        return self._reader.scan(self.hash_of, samples)
 
-    def _hash(self, number: int) -> int:
-        # Rows may share an id with no turn number. The lowest hash is the same in any order.
-        return min(prompt_hash(*self._reader.read_tokens(n)) for n in self._firsts[number])
+    def hash_of(self, index: int) -> int:
+        if (firsts := self._firsts.get(index)) is None:
+            return self._own_hash(index)
+        if (recorded := _recorded(self._reader.attributes(index))) is not None:
+            return recorded
+        if firsts[0] not in self._known:
+            # Rows may share an id with no turn number. The lowest hash is the same in any order.
+            self._known[firsts[0]] = min(map(self._own_hash, firsts))
+        return self._known[firsts[0]]
+
+    def to_record(self, index: int) -> dict[str, str]:
+        """Return the attribute that keeps a sample's hash in a copy, if it depends on others."""
+        return {CONVERSATION: f"{self.hash_of(index):016x}"} if index in self._firsts else {}
+
+    def _own_hash(self, index: int) -> int:
+        ids, mask, attributes = self._reader.read_tokens(index)
+        return prompt_hash(ids, mask) if (recorded := _recorded(attributes)) is None else recorded
+
+
+def _recorded(attributes: Mapping[str, Any]) -> int | None:
+    text = attributes.get(CONVERSATION)
+    return int(text, 16) if isinstance(text, str) and _HASH.fullmatch(text) else None
 
 
 def in_share(hashes: NDArray[np.uint64], share: float, seed: int) -> NDArray[np.bool_]:

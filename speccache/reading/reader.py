@@ -3,7 +3,6 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +12,16 @@ from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
-from speccache.reading.selection import Output, select
+from speccache.reading.selection import Output
 from speccache.reading.work_stealing import Share
+from speccache.storage.locations import is_url
+from speccache.threads import ThreadPool
 
 if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
     from speccache.reading.head import Head
+
+_MOST_SAMPLES_PER_TASK = 256
 
 
 class Reader(ABC):
@@ -94,14 +97,29 @@ class Reader(ABC):
     ) -> None:
         raise NotImplementedError
 
-    def read_tokens(self, index: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Return a sample's token ids and loss mask."""
-        arrays = self.read(index, self._token_outputs, slice(None))
-        return arrays["input_ids"], arrays["loss_mask"].astype(np.bool_, copy=False)
+    @abstractmethod
+    def read_tokens(self, index: int) -> tuple[NDArray[Any], NDArray[np.bool_], dict[str, Any]]:
+        """Return a sample's token ids, loss mask and attributes."""
 
-    @cached_property
-    def _token_outputs(self) -> Mapping[str, Output]:
-        return select(self.fields, None, (), None)
+    def scan(
+        self,
+        hash_of: Callable[[int], int],
+        samples: NDArray[np.int64],
+        on_progress: Callable[[int], None] = lambda done: None,
+    ) -> NDArray[np.uint64]:
+        """Hash samples in threads, which at a URL mostly wait for their requests."""
+        hashes, threads = np.empty(len(samples), np.uint64), 32 if is_url(self.name) else 2
+
+        def fill(start: int) -> int:
+            part = samples[start : start + step].tolist()
+            hashes[start : start + step] = np.array([*map(hash_of, part)], np.uint64)
+            return start + len(part)
+
+        step = min(_MOST_SAMPLES_PER_TASK, len(samples) // threads + 1)
+        with ThreadPool(threads) as pool:
+            for done in pool.map(fill, range(0, len(samples), step)):
+                on_progress(done)
+        return hashes
 
     def plan_numbers(self) -> NDArray[np.int64]:
         """For each sample, which of a merged cache's captures wrote it."""

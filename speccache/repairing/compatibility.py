@@ -25,7 +25,7 @@ _MODEL = "model"
 # These choose or name the samples, or are compared with the fields and codecs.
 _MAY_DIFFER = {
     *("data", "split", "limit", "seed", "min_supervised_tokens", TOKENS),
-    *("ignore_columns", "sampling_seed", "template_date", CONVERTED),
+    *("ignore_columns", "sampling_seed", "template_date", "sources", CONVERTED),
     *("fields", "layers", "topk_kind", "topk_rows", EARLIER_CODECS),
 }
 # The top-k fields state these too. Beyond those, they decide only generated text.
@@ -94,7 +94,7 @@ def count_duplicates(caches: Sequence[Cache], allowed: Collection[str], reporter
             shared = np.isin(own, theirs)
             share = max(shared.mean(), np.isin(theirs, own).mean()) if shared.any() else 0
             if share > _CHANCE_SHARE and DUPLICATES not in allowed:
-                first = cache.index.cell("id", int(shared.argmax()))
+                first = cache.sample_id(int(shared.argmax()))
                 raise PreflightError(
                     f"{shared.sum():,} of the {len(own):,} samples of {cache.store.name} have the "
                     f"same tokens as one of {earlier.store.name}, first {first!r}. Leave those "

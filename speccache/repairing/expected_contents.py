@@ -43,6 +43,7 @@ class ExpectedContents:
     files: dict[str, FileEntry | None]
     #: Whether readers find an intact manifest.
     published: bool
+    numbered_ids: bool
 
     @classmethod
     def read(cls, store: Store) -> Self:
@@ -65,14 +66,15 @@ class ExpectedContents:
         files: dict[str, FileEntry | None] = dict.fromkeys([paths.WEIGHTS] if manifest.head else [])
         files |= {entry.path: entry for entry in manifest.files if entry.path not in DERIVED}
         plans = {plan.id: plan for plan in manifest.plans}
-        return cls(store, manifest, plans, shards, files, published)
+        return cls(store, manifest, plans, shards, files, published, manifest.numbered_ids)
 
     @classmethod
     def _by_plans(cls, store: Store) -> Self:
         documents, merge_files = [paths.PLAN], []
+        merge = None
         if store.exists(paths.MERGE):
-            plan_ids = folder.read_document(store, paths.MERGE, Merge).plans
-            documents, merge_files = [*map(paths.merged_plan, plan_ids)], [paths.MERGE]
+            merge = folder.read_document(store, paths.MERGE, Merge)
+            documents, merge_files = [*map(paths.merged_plan, merge.plans)], [paths.MERGE]
         plans = [folder.read_plan(store, path) for path in dict.fromkeys(documents)]
         numbers = [(plan.id, number) for plan in plans for number in range(len(plan.shards))]
         shards = [ExpectedShard(n, paths.shard(n), *pair, None) for n, pair in enumerate(numbers)]
@@ -83,7 +85,9 @@ class ExpectedContents:
             with contextlib.suppress(DamagedFileError):
                 files[paths.WEIGHTS] = folder.read_document(store, paths.HEAD, HeadDocument).weights
         by_path = {shard.path: shard for shard in shards}
-        return cls(store, plans[0], {plan.id: plan for plan in plans}, by_path, files, False)
+        by_id: dict[str, PlanSummary] = {plan.id: plan for plan in plans}
+        numbered_ids = bool(merge and merge.numbered_ids)
+        return cls(store, plans[0], by_id, by_path, files, False, numbered_ids)
 
     @property
     def manifest(self) -> Manifest | None:

@@ -19,6 +19,7 @@ from speccache.format.documents import Manifest, Merge, ShardEntry, seal
 from speccache.format.model import FileEntry
 from speccache.reading import folder
 from speccache.reading.cache import Cache
+from speccache.reading.conversations import split_id
 from speccache.reading.description import ShardDescription, read_description
 from speccache.repairing.compatibility import count_duplicates, require_compatible
 from speccache.repairing.expected_contents import ExpectedContents
@@ -78,16 +79,20 @@ def merge(
     if duplicates:
         reporter.warn(f"{duplicates:,} samples have the same tokens as one in an earlier cache.")
     plans = [plan for source in sources for plan in source.manifest.plans]
-    document = seal(Merge(plans=tuple(plan.id for plan in plans)))
+    wanted = Merge(plans=tuple(plan.id for plan in plans), numbered_ids=_ids_collide(sources))
     files = list(_files(sources))
     entries = ((source.store, entry) for source in sources for entry in source.manifest.shards)
     shards = [_SourceFile(*entry, paths.shard(number)) for number, entry in enumerate(entries)]
     with _explaining(store):
-        _require_free(store, document)
+        wanted = _require_free(store, wanted)
         _require_room(store, files + shards, copy)
         store.remove_abandoned()
-        if not store.publish(paths.MERGE, document):
-            _require_free(store, document)
+        if not store.publish(paths.MERGE, seal(wanted)):
+            wanted = _require_free(store, wanted)
+        if wanted.numbered_ids:
+            reporter.note(
+                "Some ids occur in two captures, so each id starts with its capture's number."
+            )
         for source in sources:
             # They tell a later repair how each plan was captured.
             for name in filter(paths.RUN_NAME.fullmatch, source.store.names(paths.RUNS)):
@@ -105,10 +110,22 @@ def merge(
         with finish.derive(store, first.fields, _descriptions(store, shards)) as derived:
             finish.require_digest_of_withdrawn(store, derived.digest)
             listed = [finish.publish_or_match(store, f) for f in (derived.index, derived.rejects)]
-        listed += [finish.publish_bytes(store, paths.MERGE, document), *_checked(store, files)]
+        listed += [finish.publish_bytes(store, paths.MERGE, seal(wanted)), *_checked(store, files)]
         manifest = derived.manifest(first, plans, first.head, listed)
+        manifest = manifest.model_copy(update={"numbered_ids": wanted.numbered_ids})
         finish.publish_bytes(store, paths.MANIFEST, seal(manifest))
     return Merged(manifest, transfers, duplicates)
+
+
+def _ids_collide(sources: Sequence[Cache]) -> bool:
+    """Whether two captures have an id in common, apart from the numbers of turns."""
+    owners: dict[str, tuple[int, int]] = {}
+    for number, source in enumerate(sources):
+        ids = source.index.table["id"].to_pylist()
+        for plan, name in zip(source.plan_numbers().tolist(), ids, strict=True):
+            if owners.setdefault(split_id(name)[0], (number, plan)) != (number, plan):
+                return True
+    return False
 
 
 def _files(sources: Sequence[Cache]) -> Iterator[_SourceFile]:
@@ -128,20 +145,20 @@ def _files(sources: Sequence[Cache]) -> Iterator[_SourceFile]:
                 yield _SourceFile(source.store, entry, path)
 
 
-def _require_free(store: Store, document: bytes) -> None:
+def _require_free(store: Store, wanted: Merge) -> Merge:
+    """Return the merge to make: one that an earlier version began keeps its ids as they are."""
     if file := store.file_in_the_way():
         raise PreflightError(f"{file} is a file. Give a folder as --out.")
     # List first: the same merge in another process writes merge.json before any other file.
     runs = [f"{paths.RUNS}/{name}" for name in store.names(paths.RUNS)]
     names = {*store.names(), *runs} - HARMLESS - {paths.STAGING}
     if folder.holds_document(store, paths.MERGE):
-        folder.read_document(store, paths.MERGE, Merge)
-        if store.read(paths.MERGE) == document:
-            return
+        if (begun := folder.read_document(store, paths.MERGE, Merge)).plans == wanted.plans:
+            return begun
         held = "a merge of other caches, or of these in another order"
     else:
         if not (names := names - {paths.RUNS} if store.kind(paths.RUNS) == "folder" else names):
-            return
+            return wanted
         held = name_some(sorted(names), 4)
     raise PreflightError(
         f"{store.name} holds {held}, and was left as it is. Give a new or empty folder as --out."

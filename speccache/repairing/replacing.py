@@ -89,7 +89,8 @@ class FileReplacer:
         if manifest.head and (weights := manifest.file(paths.WEIGHTS)):
             documents[paths.HEAD] = seal(HeadDocument(head=manifest.head, weights=weights))
         if len(manifest.plans) > 1:
-            documents[paths.MERGE] = seal(Merge(plans=tuple(self.expected.plans)))
+            merge = Merge(plans=tuple(self.expected.plans), numbered_ids=manifest.numbered_ids)
+            documents[paths.MERGE] = seal(merge)
         for path in documents.keys() & self.wanted:
             self._store.overwrite(f"{paths.REPAIR}/{path}", documents[path])
             self.accept(path, Replacement(self._store, f"{paths.REPAIR}/{path}", "rebuilt"))
@@ -161,7 +162,8 @@ class FileReplacer:
             if paths.HEAD in self._pending or (paths.HEAD in expected.files and head is None):
                 source = self._source(paths.HEAD)
                 head = folder.read_document(source.store, source.path, HeadDocument).head
-            yield derived.manifest(expected.contents, expected.plans.values(), head, files), derived
+            manifest = derived.manifest(expected.contents, expected.plans.values(), head, files)
+            yield manifest.model_copy(update={"numbered_ids": expected.numbered_ids}), derived
 
     def changed_samples(self) -> Iterator[tuple[ExpectedShard, int, int]]:
         """Yield each replacement that has other values, with its changed and total samples."""

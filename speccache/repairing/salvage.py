@@ -13,7 +13,7 @@ from speccache.errors import DamagedCacheError, DamagedFileError
 from speccache.format import paths
 from speccache.format.codec import EARLIER_CODECS
 from speccache.format.description import Reject, SampleRecord
-from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
+from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, numbered_id, seal
 from speccache.format.limits import MAX_TEXT_LENGTH
 from speccache.reading import folder
 from speccache.reading.attachments import unpack_tokenizer
@@ -152,7 +152,7 @@ class _IntactSamples(PromptSource):
             count = f"{planned.samples:,} " if planned else ""
             yield _lost("", shard, f"all its {count}samples, whose ids are lost too")
             return
-        rows = report.index_rows(shard)
+        rows, plan_number = report.index_rows(shard), list(report.expected.plans).index(shard.plan)
         with contextlib.ExitStack() as stack:
             try:
                 with reading(self._store, shard.path):
@@ -162,6 +162,8 @@ class _IntactSamples(PromptSource):
                 file = None
             for number, record in enumerate(records):
                 name = record.id if record else rows["id"][number].as_py() if rows else ""
+                if name and report.expected.numbered_ids:
+                    name = numbered_id(plan_number, name)[:MAX_TEXT_LENGTH]
                 try:
                     with reading(self._store, shard.path):
                         if file is None or record is None:
@@ -175,7 +177,7 @@ class _IntactSamples(PromptSource):
                 else:
                     position: JsonValue = [shard.path, number]
                     attributes = record.attributes | {_POSITION: position}
-                    yield Prompt(record.id, ids, mask, source=record.source, attributes=attributes)
+                    yield Prompt(name, ids, mask, source=record.source, attributes=attributes)
 
 
 def _lost(sample_id: str, shard: ExpectedShard, cause: str) -> Reject:

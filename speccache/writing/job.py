@@ -230,7 +230,8 @@ class Job:
         if plan is not None and not self._must_read_prompts(plan):
             yield plan, None
             return
-        with self.planner.prepare(plan, scratch, self.reporter) as preparation:
+        pinned = self.rewrite.plan.identity if self.rewrite else None
+        with self.planner.prepare(plan, scratch, self.reporter, pinned) as preparation:
             if plan is None and self.store.exists(paths.PLAN):
                 yield self._adopt_published(preparation.plan), None
                 return

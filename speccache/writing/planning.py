@@ -149,10 +149,17 @@ class Planner:
 
     @contextlib.contextmanager
     def prepare(
-        self, existing: Plan | None, scratch: Path | None, reporter: Reporter
+        self,
+        existing: Plan | None,
+        scratch: Path | None,
+        reporter: Reporter,
+        pinned: Mapping[str, JsonValue] | None = None,
     ) -> Iterator[Preparation]:
-        """Read the prompts, and make a plan or check them against the one that `check` passed."""
-        identity = self._identify({}) if existing is None else existing.identity
+        """Read the prompts, and make a plan or check them against the one that `check` passed.
+
+        `pinned` is the identity of a lost plan that is to be made again.
+        """
+        identity = self._identify(pinned or {}) if existing is None else existing.identity
         vocab_size = self.recipe.target.vocab_size if self.recipe.target else None
         with contextlib.closing(Spool(scratch, vocab_size)) as spool:
             for entry in self.source.read(reporter):

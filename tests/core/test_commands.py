@@ -25,13 +25,13 @@ def cache(tmp_path):
     return tmp_path / "a"
 
 
-def test_inspect_counts_from_the_manifest_alone(cache, monkeypatch):
+def test_inspect_counts_from_the_manifest_and_the_index(cache, monkeypatch):
     opened, open_file = set(), LocalStore.open
     monkeypatch.setattr(
         LocalStore, "open", lambda store, path, *_: opened.add(path) or open_file(store, path)
     )
     report = run_json("inspect", cache)
-    assert opened == {"manifest.json"}
+    assert opened == {"manifest.json", "index.arrow"}
     assert {
         name: report[name]
         for name in ("samples", "tokens", "supervised_tokens", "rejected", "complete", "layers")

@@ -71,7 +71,7 @@ def test_fields_layers_and_samples_can_be_chosen(tmp_path):
         (["--to", "eagle"], "Choose among"),
         (["--to", "deepspec", "--codec", "int8"], "--codec has no effect"),
         (["--to", "modelopt", "--seq-length", "9"], "--seq-length has no effect"),
-        (["--top-k", "3"], "--top-k has no effect"),
+        (["--top-k", "3", "--to", "deepspec"], "--top-k has no effect"),
         (["--from", "deepspec"], "is a speccache cache"),
     ],
 )

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import speccache
 import speccache_objectives
 from speccache import Dataset
+from speccache.capturing.topk_policy import CHUNK_LOGITS
 from speccache_forward.decoding import cut_batches
-from speccache_topk import Policy, Sampler, Scorer, scoring
+from speccache_topk import Policy, Sampler, Scorer
 from tests.support import caches
 from tests.support.caches import files_of, same_bits
 from tests.support.commands import run, run_json
@@ -160,7 +161,7 @@ def test_the_head_runs_in_chunks_and_only_on_stored_rows():
         return states @ weight.T
 
     rows = Scorer(2, policy=None).score(torch.ones(4096, 2), mask, to_logits, vocabulary)
-    assert sum(seen) == 150 and max(seen) * vocabulary <= scoring.CHUNK_LOGITS < 150 * vocabulary
+    assert sum(seen) == 150 and max(seen) * vocabulary <= CHUNK_LOGITS < 150 * vocabulary
     assert (rows.ids[-151:-1] == weight.sum(1).topk(2).indices).all()
 
 

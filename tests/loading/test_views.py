@@ -38,7 +38,7 @@ def is_held_out(tokens, share, seed):
     return xxhash.xxh3_64_intdigest(struct.pack("<Q", first), seed) / 2**64 < share
 
 
-def assert_split_by_first_prompt(dataset, share=0.4, seed=3):
+def assert_split_by_first_prompt(dataset, share=0.6, seed=3):
     train, validation = dataset.split(share, seed)
     everything = tokens_of(dataset)
     assert tokens_of(validation) == [t for t in everything if is_held_out(t, share, seed)]

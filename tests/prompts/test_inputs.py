@@ -142,7 +142,9 @@ def test_folders_globs_and_repeats_are_read_in_order(model, tmp_path):
     for other in ("README.md", ".hidden/a.jsonl", "notes.csv", "cache/plan.json"):
         write(folder / other, "not rows")
     result = read(model, folder, out=folder / "cache")
-    assert result.values == prepare(model, ROWS).values
+    names = ["a.jsonl"] * 2 + ["b/deep/x.jsonl.gz"] * 2 + ["c.parquet"] * len(ROWS[4:])
+    named = [row | {"source": name} for row, name in zip(ROWS, names, strict=True)]
+    assert result.values == prepare(model, named).values
     assert "1 file(s) beside the data were not read, such as notes.csv" in result.warnings
     assert answer_numbers(read(model, f"{tmp_path}/data*/**/*.jsonl*")) == [0, 1, 2, 3]
     assert answer_numbers(read(model, [folder / "c.parquet", folder / "a.jsonl"])) == [4, 5, 0, 1]

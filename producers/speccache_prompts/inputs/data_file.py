@@ -1,6 +1,7 @@
 """Reading one data file. Its first bytes say what it is, not its name."""
 
 import gzip
+import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ class DataFile:
     path: Path
     #: How rejects name the file. It is kept in the cache, so it omits the data's location.
     name: str
+
+    @property
+    def location(self) -> str:
+        return os.path.abspath(self.path)  # noqa: PTH100
 
     @property
     def files(self) -> list[Path]:

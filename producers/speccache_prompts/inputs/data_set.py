@@ -22,6 +22,8 @@ class DataSetSplit:
     ) -> None:
         self._folder_files = folder_files
         self._location = location
+        self.location = location if folder_files is None else str(Path(location).resolve())
+        self.name = location if folder_files is None else Path(self.location).name
         self._split = split or "train"
         # A mistyped path can look like a hub name, and then the extra is no remedy.
         what = f"No path {location} exists, and the hub" if folder_files is None else "--split"

@@ -1,16 +1,16 @@
-"""What each `--data` names: a file, a folder, a glob or a data set."""
+"""What each `--data` names: a file, a folder, a glob, a data set or a cache."""
 
 import glob
 import itertools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from speccache import CaptureSettings, UsageError
+from speccache_prompts.inputs.cache import CacheInput
 from speccache_prompts.inputs.data_file import DataFile
 from speccache_prompts.inputs.data_set import DataSetSplit
-from speccache_prompts.inputs.raw_rows import Input, RawRow
+from speccache_prompts.inputs.raw_rows import Input, Part
 
 _DATA_NAME = re.compile(r"\.((jsonl?|ndjson)(\.(gz|gzip|zst|zstd))?|parquet|arrow|feather)$", re.I)
 _NOT_DATA = re.compile(
@@ -22,22 +22,26 @@ _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 
 
 def locate(settings: CaptureSettings) -> tuple[list[Input], list[str]]:
-    """Return the inputs in the order of the flags, and warnings. Opens none of them."""
+    """Return the inputs in the order of the flags, and warnings. Reads no row."""
     inputs, warnings = list[Input](), list[str]()
     cache = Path(settings.out).expanduser().resolve()
     for given in settings.data:
+        is_file_url = "://" in given and _DATA_NAME.search(given)
+        if not is_file_url and (cached := CacheInput.at(given)):
+            inputs.append(_sliced([cached], settings.split, "train", given))
+            continue
         if "://" in given:
             raise UsageError(
-                f"--data {given} is a URL. Download it and give the file, or name a data set on "
-                "the hub as owner/name."
+                f"--data {given} is a URL, and holds no cache. Download it and give the file, or "
+                "name a data set on the hub as owner/name."
             )
         path, split = Path(given).expanduser(), settings.split
         if path.is_dir() and split and not _saved_by_datasets(path):
             if cache.is_relative_to(path.resolve()):
                 raise UsageError(f"--out lies within the data set {given}. Choose one outside it.")
-            inputs.append(DataSetSplit(str(path), split, sorted(_walk(path, cache))))
+            inputs.append(Input([DataSetSplit(str(path), split, sorted(_walk(path, cache)))]))
         elif not path.exists() and _is_hub_name(given, split):
-            inputs.append(DataSetSplit(given, split))
+            inputs.append(Input([DataSetSplit(given, split)]))
         else:
             name = "train"
             if split and (path / "dataset_dict.json").exists():
@@ -52,7 +56,7 @@ def locate(settings: CaptureSettings) -> tuple[list[Input], list[str]]:
                 for file in files
                 if file.path.is_file() and not file.path.stat().st_size
             ]
-            inputs += [_Slice.of(files, split, name, given)] if split else files
+            inputs.append(_sliced(files, split, name, given))
     return inputs, warnings
 
 
@@ -137,37 +141,13 @@ def _walk(folder: Path, cache: Path, above: tuple[Path, ...] = ()) -> Iterator[P
             yield entry  # A broken link too, so that it is named and not passed over.
 
 
-@dataclass(frozen=True)
-class _Slice:
-    """A range of the rows of plain files, which need no common schema as `datasets` would ask."""
-
-    parts: list[DataFile]
-    bounds: tuple[str | None, str | None]
-
-    @classmethod
-    def of(cls, files: list[DataFile], split: str, name: str, given: str) -> "_Slice":
-        match = _SLICE.fullmatch(split.replace(" ", ""))
-        if not match or match[1] != name:
-            raise UsageError(
-                f"--split {split} does not fit {given}, whose rows are the one split {name!r}. "
-                f"Leave --split out, or give a range such as {name}[4096:] or {name}[:10%]."
-            )
-        return cls(files, (match[2], match[3]))
-
-    @property
-    def files(self) -> list[Path]:
-        return [part.path for part in self.parts]
-
-    def raw_rows(self) -> Iterator[RawRow]:
-        relative = any(bound and not bound.isdigit() for bound in self.bounds)
-        total = sum(1 for _ in self._all()) if relative else 0
-        start, stop = (_row_number(bound, total) if bound else None for bound in self.bounds)
-        return itertools.islice(self._all(), start, stop)
-
-    def _all(self) -> Iterator[RawRow]:
-        return (row for part in self.parts for row in part.raw_rows())
-
-
-def _row_number(bound: str, total: int) -> int:
-    number = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
-    return max(total + number, 0) if bound.startswith("-") else number
+def _sliced(parts: Sequence[Part], split: str | None, name: str, given: str) -> Input:
+    if not split:
+        return Input(parts)
+    match = _SLICE.fullmatch(split.replace(" ", ""))
+    if not match or match[1] != name:
+        raise UsageError(
+            f"--split {split} does not fit {given}, whose rows are the one split {name!r}. "
+            f"Leave --split out, or give a range such as {name}[4096:] or {name}[:10%]."
+        )
+    return Input(parts, (match[2], match[3]))

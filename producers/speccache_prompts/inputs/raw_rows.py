@@ -1,10 +1,11 @@
 """A row as it leaves its file, and the limits on one."""
 
+import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from speccache_prompts.errors import BadRow
 
@@ -21,10 +22,17 @@ class RawRow:
 
     file: str
     line: int
-    content: str | dict[str, Any] | BadRow
+    #: A function reads a cache's sample, so that rows which are only counted cost no read.
+    content: str | dict[str, Any] | BadRow | Callable[[], dict[str, Any] | BadRow]
     size: int
+    #: For a row that names no source.
+    source: str = ""
+
+    def loaded(self) -> Self:
+        return replace(self, content=self.content()) if callable(self.content) else self
 
     def row(self) -> dict[str, Any]:
+        assert not callable(self.content)
         if isinstance(self.content, BadRow):
             raise self.content
         if isinstance(self.content, dict):
@@ -44,14 +52,49 @@ class RawRow:
         return row
 
 
-class Input(Protocol):
-    """A file, or a split of a data set."""
+class Part(Protocol):
+    """A file, a cache, or a split of a data set."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def location(self) -> str:
+        """Its absolute path, URL or name on the hub."""
 
     @property
     def files(self) -> list[Path]:
         """The files whose content decides the rows."""
 
     def raw_rows(self) -> Iterator[RawRow]: ...
+
+
+@dataclass(frozen=True)
+class Input:
+    """The parts that one `--data` names, and the range of their rows that `--split` chooses.
+
+    Plain files need no common schema for that, as they would with `datasets`.
+    """
+
+    parts: Sequence[Part]
+    bounds: tuple[str | None, str | None] = (None, None)
+
+    def raw_rows(self, sources: Mapping[str, str]) -> Iterator[RawRow]:
+        """`sources` has the default source of each part, by its location."""
+        relative = any(bound and not bound.isdigit() for bound in self.bounds)
+        total = sum(1 for _ in self._all({})) if relative else 0
+        start, stop = (_row_number(bound, total) if bound else None for bound in self.bounds)
+        return itertools.islice(self._all(sources), start, stop)
+
+    def _all(self, sources: Mapping[str, str]) -> Iterator[RawRow]:
+        for part in self.parts:
+            source = sources.get(part.location)
+            yield from (replace(row, source=source) if source else row for row in part.raw_rows())
+
+
+def _row_number(bound: str, total: int) -> int:
+    number = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
+    return max(total + number, 0) if bound.startswith("-") else number
 
 
 def parse_json(text: str, *, what: str) -> Any:

@@ -1,12 +1,12 @@
 """Data that is given more than once, under whatever names."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from speccache import UsageError
 from speccache.plugin import file_sha256
-from speccache_prompts.inputs.data_set import DataSetSplit
-from speccache_prompts.inputs.raw_rows import Input
+from speccache_prompts.inputs.raw_rows import Part
 
 
 def data_sha256(file: Path) -> str:
@@ -18,12 +18,10 @@ def data_sha256(file: Path) -> str:
         ) from None
 
 
-def repeated(inputs: list[Input]) -> list[str]:
+def repeated(parts: Sequence[Part]) -> list[str]:
     """Warn, and do not refuse: repeating a file is also a way to give it more weight."""
-    units: list[list[Path]] = []
-    for part in inputs:
-        # A data set's folder also holds files that are not read, so it counts as a whole.
-        units += [part.files] if isinstance(part, DataSetSplit) else [[f] for f in part.files]
+    # A data set's folder also holds files that are not read, so it counts as a whole.
+    units = [part.files for part in parts]
     sizes = [sum(file.stat().st_size for file in unit if file.is_file()) for unit in units]
     alike = Counter(sizes)
     first: dict[tuple[str, ...], Path] = {}

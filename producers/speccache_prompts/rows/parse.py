@@ -19,6 +19,7 @@ from speccache_prompts.rows.dialects.typed_parts import parse_reasoning
 from speccache_prompts.rows.keys import Keys
 from speccache_prompts.rows.media import refuse_media, refuse_media_value
 from speccache_prompts.rows.messages import PREFILL_KEYS, parse_message, role_of
+from speccache_prompts.rows.segments import Segments, parse_segments
 from speccache_prompts.rows.tokens import Tokens, parse_tokens
 from speccache_prompts.rows.tools import parse_tools
 from speccache_prompts.rows.values import decoded, is_blank, kind_of, same
@@ -28,11 +29,12 @@ _MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction")
 _OPTION_COLUMNS = ("enable_thinking", "reasoning_effort", "documents")
 _ONE_WORD = re.compile(r"\s*[\w./-]{1,24}\s*", re.ASCII)
+Content = Tokens | Segments | Conversation | str
 
 
 @dataclass(frozen=True)
 class Row:
-    content: Tokens | Conversation | str
+    content: Content
     #: How the last answer ended, where the row says so.
     finish_reason: str = ""
 
@@ -65,7 +67,7 @@ def is_message(value: Any) -> bool:
     return not Keys(value).filled(*_MESSAGE_COLUMNS, *QUESTION_COLUMNS, "turns", "input_ids")
 
 
-def _content(columns: Keys, ending: str, *, needs_answer: bool) -> Tokens | Conversation | str:
+def _content(columns: Keys, ending: str, *, needs_answer: bool) -> Content:
     if "input_ids" in columns and "loss_mask" in columns:
         return parse_tokens(columns, needs_answer=needs_answer)
     listed = _listed_messages(columns, needs_answer=needs_answer)
@@ -81,9 +83,11 @@ def _content(columns: Keys, ending: str, *, needs_answer: bool) -> Tokens | Conv
         if not isinstance(text := columns.take("text"), str):
             raise BadRow("the 'text' column is not text", f"it is {kind_of(text)}")
         return text
+    if "segments" in columns:
+        return parse_segments(columns)
     raise BadRow(
         "the row has none of the known columns (messages, conversations, prompt and response, "
-        "instruction and output, text, input_ids and loss_mask)",
+        "instruction and output, text, segments, input_ids and loss_mask)",
         f"it has {', '.join(sorted(columns.values)) or 'none'}",
     )
 

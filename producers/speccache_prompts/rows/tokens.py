@@ -22,10 +22,14 @@ class Tokens:
     def unsupervised(cls, ids: NDArray[np.integer]) -> "Tokens":
         return cls(ids, np.zeros(len(ids), np.bool_))
 
+    def without_last_answer(self) -> "Tokens":
+        starts = np.flatnonzero(np.diff(self.mask.astype(np.int8), prepend=0) == 1)
+        return Tokens.unsupervised(self.ids[: starts[-1]] if len(starts) else self.ids)
+
 
 def parse_tokens(columns: Keys, *, needs_answer: bool) -> Tokens:
     """Without `needs_answer`, the ids lose their last answer, as a conversation does."""
-    ids = _ids(columns.take("input_ids"))
+    ids = parse_ids(columns.take("input_ids"))
     if "loss_mask" in columns:
         mask = _flags(columns, "loss_mask", len(ids))
     elif other := columns.filled(*_OTHER_MASKS):
@@ -40,13 +44,10 @@ def parse_tokens(columns: Keys, *, needs_answer: bool) -> Tokens:
         positions = columns.take("position_ids")
         if not isinstance(positions, list) or positions[kept] != list(range(len(ids))):
             raise BadRow("'position_ids' do not count up from 0; give one sequence a row")
-    if needs_answer:
-        return Tokens(ids, mask)
-    starts = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0) == 1)
-    return Tokens.unsupervised(ids[: starts[-1]] if len(starts) else ids)
+    return Tokens(ids, mask) if needs_answer else Tokens(ids, mask).without_last_answer()
 
 
-def _ids(given: Any) -> NDArray[np.int64]:
+def parse_ids(given: Any) -> NDArray[np.int64]:
     if isinstance(given, list) and float in set(map(type, given)):  # As a data frame writes them.
         given = [int(n) if isinstance(n, float) and n.is_integer() else n for n in given]
     if not isinstance(given, list) or not set(map(type, given)) <= {int}:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from speccache import CaptureSettings
+from speccache.capturing.settings import CaptureSettings
 
 #: The most logits that are worked on at once.
 CHUNK_LOGITS = 1 << 23

@@ -8,9 +8,11 @@ import torch
 from pydantic import JsonValue
 from torch.nn import functional
 
-from speccache import CaptureSettings, Field, UsageError
-from speccache.plugin import TargetInfo
-from speccache_topk.policy import CHUNK_LOGITS, Policy, Rows, raw_rows
+from speccache.capturing.settings import CaptureSettings
+from speccache.capturing.topk_policy import CHUNK_LOGITS, Policy, Rows, raw_rows
+from speccache.errors import UsageError
+from speccache.format.fields import Field
+from speccache.format.target import TargetInfo
 
 
 @dataclass(frozen=True)
