@@ -39,7 +39,7 @@ test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install uv
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct \
-		--editable ".[capture,hub-data,s3,sglang,vllm]"
+		--editable ".[capture,hub-data,s3,sglang,tensorboard,vllm]"
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --editable ".[dev]"
 	$(OLDEST)/bin/pytest $(PARALLEL) -m $(QUICK)
 

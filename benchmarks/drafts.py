@@ -21,12 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from replay import count_accepted, replay
 from server_capture import serving
 
 import speccache
 from speccache.plugin import file_sha256, load_config
-from speccache_draft.algorithms import find_algorithm
+from speccache_draft import cache_evaluation
 from speccache_draft.evaluation import evaluate
 from speccache_draft.settings import EvaluateSettings, TrainSettings
 from speccache_draft.training import train
@@ -36,7 +35,7 @@ REPOSITORY = Path(__file__).parents[1]
 LAUNCHER = REPOSITORY / "producers" / "speccache_sglang" / "server" / "launch_cpu.py"
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-GREEDY, SAMPLED = Policy(1, temperature=0), Policy(20, temperature=0.7)
+SAMPLED = Policy(20, temperature=0.7)
 #: Prompts to train on, from the data's start, and to measure on, from its end.
 PROMPTS = {"states": 240, "states-held-out": 80, "policy": 128, "policy-held-out": 200}
 PROMPTS |= {"swap": 64, "swap-held-out": 32}
@@ -107,10 +106,8 @@ class Study:
         values, out = read_example(example), self.work / name
         values |= dict.fromkeys(("max_steps", "decay_steps"), self.scaled(values["max_steps"]))
         values |= {"cache": cache, "out": out, "device": "cpu", "save_every": 10**9} | more
-        algorithm = values["algorithm"]
-        is_external = algorithm == "external"
         # A compressed copy, such as states-compact, is measured on its source's prompts.
-        answers = speccache.Dataset(self.cache(f"{cache.name.partition('-')[0]}-held-out"))
+        held_out = self.cache(f"{cache.name.partition('-')[0]}-held-out")
 
         def run() -> Result:
             shutil.rmtree(out, ignore_errors=True)  # A resumed run would give a wrong timing.
@@ -119,10 +116,11 @@ class Study:
             return report
 
         def measure() -> Result:
-            draft = find_algorithm(algorithm).load(str(out), answers.head.embedding).eval()
-            return {
-                "counts": replay(draft, answers, SAMPLED if is_external else GREEDY, NEW_TOKENS)
-            }
+            settings = EvaluateSettings(
+                draft=out, cache=held_out, limit=10**9, max_new_tokens=NEW_TOKENS, device="cpu"
+            )
+            answers = cache_evaluation.evaluate(settings)["answers"]
+            return {"counts": [answer["counts"] for answer in answers]}
 
         return self.once(name, run) | {"counts": self.once(f"{name}-replay", measure)["counts"]}
 
@@ -176,7 +174,7 @@ def show_attached(study: Study, algorithm: str) -> bool:
     run, _ = compare_with_start(study, algorithm, study.cache("states"))
     decoded = study.decode(algorithm)
     equal = sum(
-        count_accepted(answer["accepted"], len(counts) - 1) == counts
+        all(sum(n >= least for n in answer["accepted"]) == c for least, c in enumerate(counts))
         for answer, counts in zip(decoded["answers"], run["counts"], strict=False)
     )
     print(

@@ -29,10 +29,17 @@ KEYS = {
     "merge": f"{CACHE} duplicates transfers",
     "repair": "damage digest dry_run mended original_digest path set_aside settings sound warnings",
     "repair --salvage": f"{CACHE} dry_run lost lost_files",
-    "train": "algorithm data_wait_share log parameters path seconds step steps_run warnings",
+    "train": (
+        "algorithm best data_wait_share log parameters path seconds step steps_run validation "
+        "warnings"
+    ),
     "evaluate": (
         "accept_length acceptance_by_position answers mismatches near_ties prompts verify_steps "
         "warnings"
+    ),
+    "evaluate --cache": (
+        "accept_length acceptance_by_position answers exact mismatches near_ties policy prompts "
+        "verify_steps warnings"
     ),
     "export": "algorithm command digest draft_tokens path revision step target to warnings",
     "an error": "error exit_code",
@@ -59,8 +66,18 @@ def reports(tmp_path_factory):
         "merge": ("merge", cache, copy, "--out", root / "merged", "--allow", "duplicates"),
         "repair": ("repair", cache),
         "repair --salvage": ("repair", cache, "--salvage", root / "salvaged"),
-        "train": ("train", "--cache", cache, "--algorithm=eagle3", "--max-steps=1", "--out", draft),
+        "train": (
+            "train",
+            "--cache",
+            cache,
+            "--algorithm=eagle3",
+            "--max-steps=1",
+            "--out",
+            draft,
+            "--validation-share=0.5",
+        ),
         "evaluate": ("evaluate", "--draft", draft, "--data", unseen, "--max-new-tokens", 4),
+        "evaluate --cache": ("evaluate", "--draft", draft, "--cache", cache),
         "export": ("export", draft, root / "served", "--to", "vllm"),
     }
     found = {name: run_json(*words) for name, words in commands.items()}

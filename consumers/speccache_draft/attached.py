@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from speccache import Dataset, Draft, UsageError, check_fit
 from speccache.plugin import HeadInfo, read_text
 from speccache_draft.config import DraftConfig
+from speccache_draft.data import TrainingData
 from speccache_draft.layers import rms_norm
 from speccache_draft.model import DraftModel, Objective
 from speccache_draft.settings import TrainSettings
@@ -42,21 +43,23 @@ class AttachedDraft(DraftModel):
         self.register_buffer("t2d", torch.arange(config.vocab_size) < size)
 
     @classmethod
-    def from_config(cls, config: DraftConfig, settings: TrainSettings, dataset: Dataset) -> Self:
+    def from_config(cls, config: DraftConfig, settings: TrainSettings, data: TrainingData) -> Self:
         needs = Draft(
             layers=config.target_layer_ids, mask_token_id=getattr(config, "mask_token_id", None)
         )
-        check_fit(dataset.select(()), needs)
-        head = dataset.head
+        for cache in data.caches:
+            check_fit(cache.select(()), needs)
+        head = data.first.head
         draft = cls(config, head.embedding)
         if settings.draft_vocab_size:
-            vocabulary = DraftVocabulary.from_cache(dataset, settings.draft_vocab_size)
+            vocabulary = DraftVocabulary.from_cache(
+                data.train, settings.draft_vocab_size, weights=data.weights
+            )
             draft.d2t, draft.t2d = vocabulary.d2t, vocabulary.t2d
         draft.lm_head.weight.copy_(head.weight[draft.token_ids()]).mul_(head_scale(head.info))
         return draft
 
     def token_ids(self) -> Tensor:
-        """The target's id for each column of the logits."""
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
     def objective(self, settings: TrainSettings, dataset: Dataset) -> Objective:
@@ -78,7 +81,7 @@ class AttachedDraft(DraftModel):
         if (shape := tuple(stored.embed_tokens.weight.shape)) != embedding.shape:
             raise UsageError(
                 f"{folder} is for a target whose embedding is {shape}, and this one's is "
-                f"{tuple(embedding.shape)}. Check --model."
+                f"{tuple(embedding.shape)}. Check --model or --cache."
             )
         draft = cls(stored.config, embedding)
         draft.load_state_dict(stored.weights() | {_EMBEDDING: embedding})

@@ -14,6 +14,7 @@ from torch.nn import functional
 from speccache import Dataset, UsageError
 from speccache_draft.attached import AttachedDraft
 from speccache_draft.config import DraftConfig, derive_sizes
+from speccache_draft.data import TrainingData
 from speccache_draft.layers import DecoderLayer, append, rms_norm
 from speccache_draft.model import Loss
 from speccache_draft.settings import TrainSettings
@@ -42,17 +43,17 @@ class BlockDraft(AttachedDraft):
         self.reset()
 
     @classmethod
-    def create(cls, settings: TrainSettings, dataset: Dataset) -> Self:
+    def create(cls, settings: TrainSettings, data: TrainingData) -> Self:
         config = cls.config_class.model_validate(
-            derive_sizes(settings, dataset)
+            derive_sizes(settings, data.first)
             | settings.model_dump(include={"block_size", "num_anchors", "markov_rank"})
             | {
-                "target_layer_ids": settings.layers or dataset.layers,
+                "target_layer_ids": settings.layers or data.first.layers,
                 "num_hidden_layers": settings.num_layers or 1,
-                "mask_token_id": _mask_token_id(settings, dataset),
+                "mask_token_id": _mask_token_id(settings, data.first),
             }
         )
-        return cls.from_config(config, settings, dataset)
+        return cls.from_config(config, settings, data)
 
     def reset(self) -> None:
         self._memory: list[Tensor | None] = [None] * len(self._stack)

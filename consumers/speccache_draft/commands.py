@@ -21,12 +21,13 @@ ConfigFlag = Annotated[
     str | None, typer.Option(metavar="FILE", help="YAML with these settings. Flags win.")
 ]
 _INTERRUPTED = "Interrupted. Run the same command again to resume from the last checkpoint."
+_REPEATED = {(TrainSettings, "cache"), (EvaluateSettings, "data")}
 _METAVARS = {
     **dict.fromkeys(("cache", "data"), "PATH"),
     **dict.fromkeys(("out", "draft"), "FOLDER"),
     **dict.fromkeys(("algorithm", "model", "draft_model", "revision", "split"), "NAME"),
     **dict.fromkeys(("device", "dtype"), "NAME"),
-    **{"layers": "LIST", "mask_token": "TOKEN", "chat_template": "FILE"},
+    **{"layers": "LIST", "cache_weights": "LIST", "mask_token": "TOKEN", "chat_template": "FILE"},
 }
 
 
@@ -37,7 +38,7 @@ def _with_flags(kind: type[Settings]) -> Callable[[Command], Command]:
         flags = []
         for name, field in kind.model_fields.items():
             is_switch = field.annotation in (bool, bool | None)
-            value: Any = bool if is_switch else list[str] if name == "data" else str
+            value: Any = bool if is_switch else list[str] if (kind, name) in _REPEATED else str
             is_stated = not (is_switch or field.is_required() or field.default is None)
             default = field.default if is_stated else describe_default(name)
             text = f"{field.description}" + (f" Default: {default}." if default != "" else "")
@@ -70,6 +71,8 @@ def train(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: Any)
         settings = _settings(TrainSettings, config, flags)
         if settings.algorithm == "external":
             require_extra("capture", "--algorithm external")
+        if settings.tensorboard:
+            require_extra("tensorboard", "--tensorboard")
         from speccache_draft import training
 
         report = training.train(settings, terminal)
@@ -79,25 +82,37 @@ def train(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: Any)
                 f"{report['steps_run']:,} steps took {report['seconds']:,.1f} s, "
                 f"{report['data_wait_share']:.1%} of it waiting for data."
             )
+        if best := report["best"]:
+            lines.append(
+                f"{best['path']} has the best validation: accepted length "
+                f"{best['accept_length']:.3f} at step {best['step']:,}."
+            )
         terminal.result(report, lines)
 
 
 @_with_flags(EvaluateSettings)
 def evaluate(*, config: ConfigFlag = None, as_json: JsonFlag = False, **flags: Any) -> None:
-    """Run speculative decoding against the target, and report what is accepted."""
+    """Measure what is accepted, by decoding with the target or by replaying a cache."""
     terminal = Terminal(as_json=as_json)
     with terminal.running():
         settings = _settings(EvaluateSettings, config, flags)
-        require_extra("capture", "evaluate")
-        from speccache_draft import evaluation
+        settings.check()
+        if settings.cache:
+            from speccache_draft.cache_evaluation import evaluate as measure
+        else:
+            require_extra("capture", "evaluate")
+            from speccache_draft.evaluation import evaluate as measure
 
-        report = evaluation.evaluate(settings, terminal)
+        report = measure(settings, terminal)
         lines = [
-            f"Accepted length {report['accept_length']:.3f}, over {report['verify_steps']:,} "
+            f"Accepted length {report['accept_length']:.3f}, over {report['verify_steps']:,.0f} "
             f"steps on {report['prompts']:,} prompts.",
             "By position: " + " ".join(f"{s:.3f}" for s in report["acceptance_by_position"]),
         ]
-        if report["mismatches"]:
+        if policy := report.get("policy"):
+            given = " ".join(f"{flag(k)} {v:g}" for k, v in policy.items() if v is not None)
+            lines.append(f"Replayed from the cache, with {given}.")
+        elif report["mismatches"]:
             lines.append(
                 f"{report['mismatches']:,} tokens are not the target's own greedy choice, so the "
                 "figures do not hold. In 16 bits an MoE's routing can do that: try --dtype fp32."

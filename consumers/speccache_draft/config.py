@@ -38,13 +38,13 @@ def derive_sizes(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]:
     if aux is None or not (manifest.field("last_hidden") or manifest.field("last_hidden_prenorm")):
         raise UsageError(
             f"--algorithm {settings.algorithm} needs aux_hidden and last_hidden, and "
-            f"{settings.cache} lacks {'aux_hidden' if aux is None else 'last_hidden'}. Capture "
+            f"{settings.cache[0]} lacks {'aux_hidden' if aux is None else 'last_hidden'}. Capture "
             "with --fields aux,last, or train --algorithm external on a top-k policy."
         )
     if manifest.head is None:
         raise UsageError(
             f"--algorithm {settings.algorithm} needs the target's embedding and head, and "
-            f"{settings.cache} lacks them. Add them with `speccache convert --model`."
+            f"{settings.cache[0]} lacks them. Add them with `speccache convert --model`."
         )
     config = config.get("text_config") or config
     vocab_size, width = dataset.head.embedding.shape

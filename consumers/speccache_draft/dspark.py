@@ -3,14 +3,14 @@
 Slot j of a block predicts the token j + 1 positions after the anchor.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from speccache_draft.blocks import BlockConfig, BlockDraft, decayed_loss, draw_anchors
-from speccache_draft.model import Batch, Draw, Loss, Objective
+from speccache_draft.model import Batch, Drafted, Draw, Loss, Objective
 
 CE_WEIGHT, L1_WEIGHT = 0.1, 0.9
 
@@ -53,6 +53,15 @@ class DSpark(BlockDraft):
         )
         losses = CE_WEIGHT * score.cross_entropy + L1_WEIGHT * 2 * score.tvd + confidence_loss
         return decayed_loss(losses, score)
+
+    def teacher_force(
+        self, tokens: Tensor, aux: Tensor, chunks: Sequence[Tensor]
+    ) -> Iterator[Drafted]:
+        for anchors in chunks:
+            block = self(tokens[None], aux[None], anchors[None])
+            inputs = [part[0, :, : self.draft_tokens] for part in block]
+            is_sure = self._confidence(*inputs).sigmoid() >= self.min_confidence
+            yield Drafted(self.logits(*inputs), is_sure)
 
     def propose(self, tokens: Tensor, aux: Tensor, draw: Draw) -> Iterator[Tensor]:
         token = tokens[-1:]

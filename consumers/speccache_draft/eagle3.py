@@ -6,7 +6,7 @@ are those of SGLang's LlamaForCausalLMEagle3.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from speccache import Dataset, UsageError
 from speccache_draft.attached import AttachedDraft
 from speccache_draft.config import DraftConfig, derive_sizes
+from speccache_draft.data import TrainingData
 from speccache_draft.layers import DecoderLayer, append, rms_norm
-from speccache_draft.model import Batch, Draw, Layer, Loss, Objective
+from speccache_draft.model import Batch, Drafted, Draw, Layer, Loss, Objective
 from speccache_draft.settings import TrainSettings
 
 STEP_DECAY = 0.8
@@ -70,13 +71,13 @@ class Eagle3(AttachedDraft):
         self.reset()
 
     @classmethod
-    def create(cls, settings: TrainSettings, dataset: Dataset) -> Self:
+    def create(cls, settings: TrainSettings, data: TrainingData) -> Self:
         config = Eagle3Config(
-            **derive_sizes(settings, dataset),
-            target_layer_ids=_three_layers(settings, dataset),
+            **derive_sizes(settings, data.first),
+            target_layer_ids=_three_layers(settings, data.first),
             unroll=settings.unroll or 1,
         )
-        return cls.from_config(config, settings, dataset)
+        return cls.from_config(config, settings, data)
 
     def forward(self, input_ids: Tensor, aux: Tensor) -> Tensor:
         """Draft from every position at once. [B, S, k] predicts token t + 2 + k."""
@@ -84,7 +85,7 @@ class Eagle3(AttachedDraft):
         states, memory, outputs = self._fuse(aux), None, []
         # A step sees the target's states up to t, and of the steps since only those from t.
         visible, own = positions[:, None] >= positions, positions[:, None] == positions
-        for step in range(self.config.unroll):
+        for step in range(self.draft_tokens):
             embeds = self.embed_tokens(input_ids.roll(-1 - step, 1))
             states, memory = self.midlayer(embeds, states, positions + step, memory, visible)
             visible = torch.cat([visible, own], dim=1)
@@ -96,6 +97,13 @@ class Eagle3(AttachedDraft):
         score = objective(states, batch, head=self.lm_head, ahead=2)
         weights = score.mask * STEP_DECAY ** torch.arange(states.shape[2], device=states.device)
         return Loss((weights * score.losses).sum(), weights.sum(), score)
+
+    def teacher_force(
+        self, tokens: Tensor, aux: Tensor, chunks: Sequence[Tensor]
+    ) -> Iterator[Drafted]:
+        states = self(tokens[None], aux[None])[0]
+        for anchors in chunks:
+            yield Drafted(self.lm_head(states[anchors - 1]))
 
     def reset(self) -> None:
         self._memory: Tensor | None = None

@@ -114,7 +114,7 @@ def _require_targets_head(record: TrainingRecord, vocab_size: int) -> None:
     if head is None:
         raise UsageError(
             f"{cause}, and only the draft's cache tells whether that head and the layers fit. Put "
-            f"the cache back at {settings.cache}, or export the draft --to vllm."
+            f"the cache back at {settings.cache[0]}, or export the draft --to vllm."
         )
     # DFlash adds nothing to its logits, so their scale does not change its best token.
     if settings.algorithm == "dspark" and head_scale(head) != 1:

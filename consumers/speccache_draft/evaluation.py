@@ -4,20 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from speccache import CaptureSettings, Reporter, UsageError
-from speccache.plugin import PromptSource
-from speccache_draft.algorithms import find_algorithm
-from speccache_draft.blocks import BlockDraft
 from speccache_draft.decoding import DecodingTarget, Verifier, speculate
-from speccache_draft.dspark import DSpark
-from speccache_draft.external import External
 from speccache_draft.folder import RECORD, CachePlan, TrainingRecord, read_record
 from speccache_draft.model import DraftModel
 from speccache_draft.ranks import choose_device
 from speccache_draft.settings import EvaluateSettings
+from speccache_draft.trained import load_draft, warn_of_changes
 from speccache_draft.unseen import unseen_prompts
 from speccache_forward import load_target, make_producer
 from speccache_prompts import make_source
@@ -25,18 +20,16 @@ from speccache_topk import Policy
 
 #: Two logits are a near-tie within this many of their dtype's rounding steps, or this distance.
 _TIE_STEPS, _TIE_FLOOR = 4, 1e-3
-_CHANGES = {
-    "weights": ("other weights of the target", "Check --model and --revision."),
-    "chat_template": ("another chat template", "Check --chat-template."),
-    "template_options": ("other template options", "These prompts have its first capture's."),
+_REMEDIES = {
+    "weights": "Check --model and --revision.",
+    "chat_template": "Check --chat-template.",
+    "template_options": "These prompts have its first capture's.",
 }
 
 
 def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> dict[str, Any]:
     """Decode prompts with the target and `settings.draft`, and return what `--json` prints."""
     is_greedy = settings.temperature == 0
-    if is_greedy and (settings.top_k or settings.top_p < 1):
-        raise UsageError("--top-k and --top-p have no effect when greedy. Give a --temperature.")
     reporter, record = reporter or Reporter(), read_record(settings.draft)
     device = choose_device(settings.device)
     capture = _target_settings(settings, record, device)
@@ -46,18 +39,16 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
     source = make_source(capture.model_copy(update={"max_length": context}), recipe.target)
     identity = {**recipe.identity, **source.identify(record.target_plan.identity if record else {})}
     if record:
-        _warn_of_changes(record, identity, reporter)
+        warn_of_changes(record, identity, _REMEDIES, reporter)
     prompts = unseen_prompts(source, identity["data"], record, settings.limit, reporter)
 
     model, layers = load_target(capture)
     embedding = model.get_input_embeddings().weight
-    draft = find_algorithm(record.settings.algorithm if record else "external").load(
-        settings.draft, embedding
-    )
-    _check_draft(settings, draft, len(layers), source)
+    draft = load_draft(settings, record, embedding, source.tokenizer_json())
+    _check_draft(draft, len(layers))
     draft.move_to(device, embedding.dtype).eval()
     target = DecodingTarget(model, layers, draft.target_layers)
-    draft_tokens = settings.draft_tokens or draft.draft_tokens
+    draft_tokens = draft.draft_tokens
     top_k = 1 if is_greedy else settings.top_k
     policy = Policy(top_k, temperature=settings.temperature, top_p=settings.top_p)
     generator = torch.Generator(device).manual_seed(settings.sampling_seed)
@@ -148,36 +139,9 @@ def _target_settings(
     )
 
 
-def _warn_of_changes(record: TrainingRecord, identity: dict[str, Any], reporter: Reporter) -> None:
-    for name, (other, remedy) in _CHANGES.items():
-        stated = [plan.identity[name] for plan in record.plans if name in plan.identity]
-        if changed := sum(value != identity.get(name) for value in stated):
-            part = "" if changed == len(stated) else " in part"
-            reporter.warn(
-                f"The draft was trained{part} with {other}, which may lower acceptance. {remedy}"
-            )
-
-
-def _check_draft(
-    settings: EvaluateSettings, draft: DraftModel, depth: int, source: PromptSource
-) -> None:
+def _check_draft(draft: DraftModel, depth: int) -> None:
     if any(isinstance(layer, int) and layer >= depth for layer in draft.target_layers):
         raise UsageError(
             f"The draft reads layers {list(draft.target_layers)}, and the target has {depth}. "
             "Check --model."
         )
-    if (
-        isinstance(draft, External)
-        and (text := source.tokenizer_json())
-        and Tokenizer.from_str(text).get_vocab() != draft.tokenizer.get_vocab()
-    ):
-        raise UsageError(
-            "The draft's tokenizer is not the target's. Check --draft and --model, or train it "
-            "with --swap-vocabulary."
-        )
-    if isinstance(draft, BlockDraft) and (settings.draft_tokens or 0) > draft.draft_tokens:
-        raise UsageError(f"This draft's block gives {draft.draft_tokens}. Lower --draft-tokens.")
-    if isinstance(draft, DSpark):
-        draft.min_confidence = settings.confidence
-    elif settings.confidence:
-        raise UsageError("Only a dspark draft has a confidence head. Leave out --confidence.")

@@ -58,7 +58,7 @@ def export(settings: ExportSettings, reporter: Reporter) -> dict[str, Any]:
     if record.target is None:
         reporter.warn(
             "The draft does not record its target's type, vocab_size and context, so they were not "
-            f"checked. They are read from its cache, if that is at {record.settings.cache}."
+            f"checked. They are read from its cache, if that is at {record.settings.cache[0]}."
         )
     context = record.target and record.target.context_length
     is_shorter = converted.context and context and converted.context < context
@@ -97,7 +97,7 @@ def _complete_record(draft: str) -> TrainingRecord:
         raise UsageError(f"{draft} has no {RECORD}. Give the --out of `speccache train` as DRAFT.")
     if record.target is None:
         with contextlib.suppress(SpeccacheError):
-            manifest = record.open_cache().manifest
+            manifest = record.open_data().first.manifest
             return record.model_copy(update={"target": manifest.target, "head": manifest.head})
     return record
 

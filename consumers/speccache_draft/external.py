@@ -1,6 +1,6 @@
 """An ordinary language model as a draft, moved towards the target's cached policy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,8 +9,9 @@ import transformers
 from torch import Tensor
 
 from speccache import Dataset, PreflightError, UsageError
+from speccache_draft.data import TrainingData
 from speccache_draft.decoding import Continuation
-from speccache_draft.model import Batch, DraftModel, Draw, Loss, Objective
+from speccache_draft.model import Batch, Drafted, DraftModel, Draw, Loss, Objective
 from speccache_draft.settings import TrainSettings
 from speccache_draft.swapping import rebuild_rows, swap_vocabulary
 from speccache_objectives import SparseTVD, check_tokenizer
@@ -47,18 +48,20 @@ class External(DraftModel):
             weight.data = weight.data.clone()
 
     @classmethod
-    def create(cls, settings: TrainSettings, dataset: Dataset) -> Self:
+    def create(cls, settings: TrainSettings, data: TrainingData) -> Self:
         if settings.draft_model is None:
             raise UsageError(
                 "--algorithm external needs --draft-model: a small model with the target's "
                 "tokenizer, or with --swap-vocabulary any small model."
             )
-        topk = dataset.manifest.field("topk_logprobs")
-        if topk is None or topk.attributes.get("kind") != "policy":
-            raise UsageError(
-                f"--algorithm external needs a top-k policy, and {settings.cache} has none. "
-                "Capture with --fields topk --topk-kind policy, or train dspark or eagle3."
-            )
+        for path, cache in zip(settings.cache, data.caches, strict=True):
+            topk = cache.manifest.field("topk_logprobs")
+            if topk is None or topk.attributes.get("kind") != "policy":
+                raise UsageError(
+                    f"--algorithm external needs a top-k policy, and {path} has none. "
+                    "Capture with --fields topk --topk-kind policy, or train dspark or eagle3."
+                )
+        dataset = data.first
         SparseTVD(dataset)  # It checks the policy's settings, before anything is downloaded.
         draft = cls(settings.draft_model)
         if settings.swap_vocabulary:
@@ -70,7 +73,8 @@ class External(DraftModel):
                 raise PreflightError(
                     f"{error}\nTo give this draft the target's tokenizer, add --swap-vocabulary."
                 ) from None
-        if (context := draft.context) and min(settings.max_length, dataset.lengths.max()) > context:
+        longest = max(cache.lengths.max() for cache in data.caches)
+        if (context := draft.context) and min(settings.max_length, longest) > context:
             raise UsageError(f"Samples are past the draft's context. Give --max-length {context}.")
         return draft
 
@@ -101,11 +105,23 @@ class External(DraftModel):
         score = objective(self(batch["input_ids"]), batch)
         return Loss(score.losses.sum(), score.mask.sum(), score)
 
+    def token_ids(self) -> Tensor:
+        return torch.arange(len(self.tokenizer), device=self.model.device)
+
+    def teacher_force(
+        self, tokens: Tensor, aux: Tensor, chunks: Sequence[Tensor]
+    ) -> Iterator[Drafted]:
+        size = len(self.tokenizer)
+        logits = self(tokens[None, : self.context].clamp(max=size - 1))[0, :, 0, :size]
+        for anchors in chunks:
+            rows = anchors[:, None] + torch.arange(self.draft_tokens, device=anchors.device)
+            yield Drafted(logits[rows.clamp(max=len(logits) - 1)], rows < len(logits))
+
     def reset(self) -> None:
         self._text = Continuation(self.model)
 
     def propose(self, tokens: Tensor, aux: Tensor, draw: Draw) -> Iterator[Tensor]:
-        token_ids = torch.arange(len(self.tokenizer), device=tokens.device)
+        token_ids = self.token_ids()
         self._text.rewind(len(tokens) - 1)
         # A target may emit one of its padding rows, of which the draft may have fewer.
         unread = tokens[self._text.length :].clamp(max=len(token_ids) - 1)

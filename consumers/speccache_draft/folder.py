@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from pydantic import BaseModel, ValidationError
 
 from speccache import Dataset, UsageError
 from speccache.plugin import HeadInfo, TargetInfo, read_text
+from speccache_draft.data import TrainingData
 from speccache_draft.model import DraftModel
 from speccache_draft.settings import TrainSettings, flag
 
 CHECKPOINT, RECORD, _STAGING = "checkpoint.pt", "training.json", ".partial"
-#: What a resumed run may change. The cache is identified by its digest, not its path.
-_FREE = {"cache", "out", "max_steps", "max_minutes", "save_every"}
+BEST, METRICS, TENSORBOARD = "best", "metrics.jsonl", "tensorboard"
+#: What a resumed run may change. A cache is identified by its digest, not its path.
+_FREE = {"cache", "out", "max_steps", "max_minutes", "save_every", "validate_every", "tensorboard"}
 _FREE |= {"device", "dtype", "offload", "chunk_tokens", "batch_size", "accumulate"}
 
 
@@ -30,27 +33,42 @@ class CachePlan(BaseModel):
     identity: dict[str, Any] = {}
 
 
+class ValidationResult(BaseModel):
+    loss: float
+    accept_length: float
+    acceptance_by_position: list[float]
+
+    def beats(self, other: "ValidationResult") -> bool:
+        return (self.accept_length, -self.loss) > (other.accept_length, -other.loss)
+
+
 class TrainingRecord(BaseModel):
     step: int
     settings: TrainSettings
+    #: Those of several caches are joined with commas.
     digest: str
-    #: A merged cache has several, which may differ in their data, template and even weights.
+    #: Merged or mixed caches have several, which may differ in data, template and weights.
     plans: tuple[CachePlan, ...]
     #: As in the cache's manifest. Earlier releases did not record these two.
     target: TargetInfo | None = None
     head: HeadInfo | None = None
+    #: Only in the folder of the best draft.
+    validation: ValidationResult | None = None
 
     @property
     def target_plan(self) -> CachePlan:
         """The first plan that names its target, which one from another tool's cache may not."""
         return next((plan for plan in self.plans if "model" in plan.origin), CachePlan())
 
-    def open_cache(self) -> Dataset:
-        """Open the tokens of the cache that the draft was trained on."""
-        cache = Dataset(self.settings.cache, fields=())
-        if cache.manifest.digest != self.digest:
-            raise UsageError(f"{self.settings.cache} holds another cache now.")
-        return cache
+    def open_data(self, known: Dataset | None = None) -> TrainingData:
+        """Open the caches that the draft was trained on. `known` may be one of them, moved."""
+        caches = []
+        for path, digest in zip(self.settings.cache, self.digest.split(","), strict=False):
+            cache = known if known and known.manifest.digest == digest else Dataset(path, fields=())
+            if cache.manifest.digest != digest:
+                raise UsageError(f"{path} holds another cache now.")
+            caches.append(cache)
+        return TrainingData(self.settings, caches)
 
 
 def read_record(folder: str) -> TrainingRecord | None:
@@ -65,13 +83,15 @@ def read_record(folder: str) -> TrainingRecord | None:
         ) from None
 
 
-def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any] | None:
+def read_checkpoint(settings: TrainSettings, data: TrainingData) -> dict[str, Any] | None:
     """Return the state to resume from, or None for a new run. Refuse any other folder."""
     out = Path(settings.out)
     if not (out / CHECKPOINT).exists():
         if out.is_file():
             raise UsageError(f"{out} is a file. Give a folder as --out.")
-        if out.exists() and {file.name for file in out.iterdir()} - {_STAGING}:
+        # A run that ended before its first checkpoint leaves these.
+        ours = {_STAGING, METRICS, TENSORBOARD} if (out / _STAGING).exists() else set()
+        if out.exists() and {file.name for file in out.iterdir()} - ours:
             raise UsageError(f"{out} is not empty, and has no {CHECKPOINT}. Give a new --out.")
         return None
     try:
@@ -88,8 +108,8 @@ def read_checkpoint(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]
         for name in names
         if saved[name] != given[name]
     ]
-    if record.digest != dataset.manifest.digest:
-        changes.append(f"the cache's digest was {record.digest} and is {dataset.manifest.digest}")
+    if record.digest != data.digest:
+        changes.append(f"the cache's digest was {record.digest} and is {data.digest}")
     if changes:
         raise UsageError(
             f"{out} holds another run: {'; '.join(changes)}. Give its settings to resume it, or "
@@ -125,34 +145,39 @@ def _shown(value: object) -> str:
     return "not given" if value is None else str(value)
 
 
-def prepare(out: str) -> None:
+def prepare(out: str | Path) -> None:
     """Fail before any training if the folder cannot be written."""
     Path(out, _STAGING).mkdir(parents=True, exist_ok=True)
 
 
+def make_record(settings: TrainSettings, data: TrainingData, step: int) -> TrainingRecord:
+    local = [Path(cache).expanduser() for cache in settings.cache]
+    caches = tuple(
+        str(path.resolve()) if path.exists() else given
+        for path, given in zip(local, settings.cache, strict=True)
+    )
+    plans = (plan for cache in data.caches for plan in cache.manifest.plans)
+    return TrainingRecord(
+        step=step,
+        settings=settings.model_copy(update={"cache": caches}),
+        digest=data.digest,
+        plans=tuple(CachePlan(origin=plan.origin, identity=plan.identity) for plan in plans),
+        target=data.first.manifest.target,
+        head=data.first.manifest.head,
+    )
+
+
 def save(
-    settings: TrainSettings, dataset: Dataset, draft: DraftModel, state: dict[str, Any]
+    out: str | Path, record: TrainingRecord, draft: DraftModel, state: Mapping[str, Any] | None
 ) -> None:
     """Replace each file atomically. The checkpoint is first, since the others follow from it."""
-    cache = Path(settings.cache).expanduser()
-    record = TrainingRecord(
-        step=state["step"],
-        settings=settings.model_copy(
-            update={"cache": str(cache.resolve())} if cache.exists() else {}
-        ),
-        digest=dataset.manifest.digest,
-        plans=tuple(
-            CachePlan(origin=p.origin, identity=p.identity) for p in dataset.manifest.plans
-        ),
-        target=dataset.manifest.target,
-        head=dataset.manifest.head,
-    ).model_dump(mode="json")
-    staging = Path(settings.out, _STAGING)
+    staging, values = Path(out, _STAGING), record.model_dump(mode="json")
     shutil.rmtree(staging, ignore_errors=True)
-    prepare(settings.out)
-    with (staging / CHECKPOINT).open("wb") as file:
-        torch.save(state | {"record": record}, file)
-    (staging / RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    prepare(out)
+    if state is not None:
+        with (staging / CHECKPOINT).open("wb") as file:
+            torch.save({**state, "step": record.step, "record": values}, file)
+    (staging / RECORD).write_text(json.dumps(values, indent=2) + "\n")
     draft.save(staging)
     publish(staging, last=RECORD)
 

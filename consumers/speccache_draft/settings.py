@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from speccache import UsageError
 from speccache.plugin import Settings
@@ -27,6 +27,7 @@ _DEFAULTS: dict[Algorithm, dict[str, Any]] = {
         "learning_rate": 3e-5,
     },
 }
+_OF_DECODING = {"split", "sampling_seed", "model", "revision", "trust_remote_code", "chat_template"}
 _MAX_DRAFTED = 4096
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -41,7 +42,7 @@ def _local_folder(path: str) -> str:
     return os.path.expanduser(path)  # noqa: PTH111
 
 
-def _layer_list(value: Any) -> Any:
+def _comma_list(value: Any) -> Any:
     return re.findall(r"[^\s,\[\]]+", value) if isinstance(value, str) else value
 
 
@@ -53,6 +54,10 @@ def _one_or_many(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _one_alone(values: tuple[str, ...]) -> str | tuple[str, ...]:
+    return values[0] if len(values) == 1 else values
+
+
 def _count(default: int | None, text: str, least: int = 1, most: int = 2**31 - 1) -> Any:
     return Field(default, ge=least, le=most, description=text)
 
@@ -60,19 +65,32 @@ def _count(default: int | None, text: str, least: int = 1, most: int = 2**31 - 1
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
 Folder = Annotated[Text, AfterValidator(_local_folder)]
 Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:[0-9]+)?)$")]
-Layers = Annotated[tuple[int | Literal["final"], ...], BeforeValidator(_layer_list)]
+Layers = Annotated[tuple[int | Literal["final"], ...], BeforeValidator(_comma_list)]
+Paths = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
+Weights = Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_comma_list)]
 
 
 class TrainSettings(Settings):
-    """What to train, on which cache, and for how long."""
+    """What to train, on which caches, and for how long."""
 
-    cache: Text = Field(description="The cache's folder or URL.")
+    # A single cache is saved as text, which is what readers of training.json expect.
+    cache: Annotated[Paths, PlainSerializer(_one_alone)] = Field(
+        min_length=1, description="The cache's folder or URL. Repeat it to mix caches."
+    )
+    cache_weights: Weights | None = Field(
+        None, description="How often an epoch holds each cache's samples, like 1,2.5."
+    )
     out: Folder = Field(description="The draft's folder: new, or a run to resume.")
     algorithm: Algorithm = Field("dspark", description="dspark, dflash, eagle3 or external.")
 
     max_steps: int | None = _count(None, "Stop at this step. With no limit: one epoch.", least=0)
     max_minutes: float | None = Field(None, gt=0, description="Stop this run after so long.")
     save_every: int = _count(500, "Steps between checkpoints.")
+    validation_share: float | None = Field(
+        None, gt=0, lt=1, description="Hold out this share for validation, like 0.02."
+    )
+    validate_every: int | None = _count(None, "Steps between validations. Default: --save-every.")
+    tensorboard: bool = Field(False, description="Write the metrics for TensorBoard too.")
     seed: int = _count(0, "Decides the first weights, the order and the anchors.", least=0)
     batch_size: int = _count(4, "Samples in a rank's batch.")
     accumulate: int = _count(1, "A rank's batches in a step.")
@@ -106,6 +124,13 @@ class TrainSettings(Settings):
 
     def with_defaults(self) -> Self:
         """Fill in the algorithm's own settings, and refuse those of the others."""
+        if self.cache_weights is not None and len(self.cache_weights) != len(self.cache):
+            raise UsageError(
+                f"--cache-weights has {len(self.cache_weights)} and --cache has {len(self.cache)}. "
+                "Give one weight for each cache, joined with commas, like 1,2.5."
+            )
+        if self.validate_every and not self.validation_share:
+            raise UsageError("--validate-every has no effect without --validation-share.")
         own = _DEFAULTS[self.algorithm]
         for name in sorted(set[str]().union(*_DEFAULTS.values()) - own.keys()):
             if getattr(self, name) is not None:
@@ -119,9 +144,10 @@ class EvaluateSettings(Settings):
     """Which draft to run against its target, on which prompts, and how to sample."""
 
     draft: Folder = Field(description="A folder from `train`, or with --model any language model.")
-    data: Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)] = Field(
-        min_length=1, description="A file, folder, glob or hub data set. Repeatable."
+    data: Paths | None = Field(
+        None, description="A file, folder, glob or hub data set. Repeatable."
     )
+    cache: Text | None = Field(None, description="Instead, replay this cache without the target.")
     split: str | None = Field(None, description="Like train[1728:].")
     limit: int = _count(100, "The most prompts to answer.")
     max_new_tokens: int = _count(128, "Of an answer.", least=2)
@@ -129,7 +155,9 @@ class EvaluateSettings(Settings):
         None, "Drafted for each step. Default: as trained, or 4.", most=_MAX_DRAFTED
     )
     confidence: float = Field(0, ge=0, le=1, description="dspark: draft only while this sure.")
-    temperature: float = Field(0, ge=0, description="0 is greedy.")
+    temperature: float = Field(
+        0, ge=0, description="0 is greedy. With --cache, the default is its own."
+    )
     top_k: int | None = _count(None, "Sample from the best K tokens.")
     top_p: float = Field(1, gt=0, le=1, description="Then from those that hold this mass.")
     sampling_seed: int = _count(0, "Decides the draws.", least=0)
@@ -138,7 +166,23 @@ class EvaluateSettings(Settings):
     trust_remote_code: bool = Field(False, description="Run the target's own code.")
     chat_template: Text | None = Field(None, description="In place of the tokenizer's.")
     device: Device | None = Field(None, description="Default: the first GPU, if any.")
-    dtype: str | None = Field(None, description="Default: the target's on a GPU, fp32 on a CPU.")
+    dtype: Annotated[str, BeforeValidator(_dtype_name)] | None = Field(
+        None, description="Default: the target's on a GPU, fp32 on a CPU."
+    )
+
+    def check(self) -> None:
+        """Refuse the settings that contradict each other, or would have no effect."""
+        if bool(self.data) == bool(self.cache):
+            raise UsageError(
+                "Give either --data, to decode its prompts with the target, or --cache, to replay "
+                "its responses without the target."
+            )
+        if self.temperature == 0 and (self.top_k or self.top_p < 1):
+            raise UsageError(
+                "--top-k and --top-p have no effect when greedy. Give a --temperature."
+            )
+        if self.cache and (unused := sorted(self.model_fields_set & _OF_DECODING)):
+            raise UsageError(f"{flag(unused[0])} has no effect with --cache. Leave it out.")
 
 
 class ExportSettings(Settings):

@@ -3,25 +3,24 @@
 import contextlib
 import math
 import signal
-import threading
 import time
-from collections.abc import Generator, Iterator
-from pathlib import Path
+from collections.abc import Generator
 from typing import Any
 
-import numpy as np
 import torch
 
-from speccache import Dataset, Loader, NotACacheError, Reporter, UsageError
+from speccache import Dataset, Loader, Reporter, UsageError
 from speccache.plugin import Rank
 from speccache_draft import folder
 from speccache_draft.algorithms import find_algorithm
-from speccache_draft.model import Batch, Loss
+from speccache_draft.data import TrainingData
+from speccache_draft.metrics import LOG_STEPS, Metrics, loss_sums
+from speccache_draft.model import Batch, cast_states, seed_at
 from speccache_draft.optimizer import Optimizer, learning_rate
 from speccache_draft.ranks import choose_device, process_group, sum_over_ranks
 from speccache_draft.settings import TrainSettings
-
-LOG_STEPS = 20
+from speccache_draft.signals import DeferredSignals, StoppedError
+from speccache_draft.validation import BestDraft, Validator
 
 
 def train(settings: TrainSettings, reporter: Reporter | None = None) -> dict[str, Any]:
@@ -29,170 +28,170 @@ def train(settings: TrainSettings, reporter: Reporter | None = None) -> dict[str
     rank, device = Rank.find(), choose_device(settings.device)
     with process_group(rank, device):
         try:
-            return _train(settings.with_defaults(), rank, device, reporter or Reporter())
+            trainer = _Trainer(settings.with_defaults(), rank, device, reporter or Reporter())
+            report, received = trainer.run()
         except torch.OutOfMemoryError:
             raise UsageError(
                 f"{device} is out of memory. Lower --batch-size (and raise --accumulate) or "
                 "--chunk-tokens, or give --offload. The run resumes from any checkpoint."
             ) from None
+    if received:
+        raise StoppedError(received, report["step"])
+    return report
 
 
-def _train(
-    settings: TrainSettings, rank: Rank, device: torch.device, reporter: Reporter
-) -> dict[str, Any]:
-    dataset = _open(settings.cache)
-    saved = folder.read_checkpoint(settings, dataset)
-    torch.manual_seed(settings.seed)
-    draft = find_algorithm(settings.algorithm).create(settings, dataset)
-    if dataset.tokenizer_json is None and settings.algorithm != "eagle3":
-        reporter.warn("The cache has no tokenizer, so the draft's tokens are not checked.")
-    dataset = dataset.select(draft.fields, draft.target_layers or None)
-    objective = draft.objective(settings, dataset)
-    optimizer = Optimizer(draft, torch.device("cpu") if settings.offload else device)
-    dtype = getattr(torch, settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
-    draft.move_to(device, dtype).train()
-    loader = Loader(
-        dataset,
-        settings.batch_size,
-        seed=settings.seed,
-        max_length=settings.max_length,
-        device=device,
-    )
-
-    step = first_step = saved["step"] if saved else 0
-    # Ranks that start from different weights would train on without any error.
-    if sum_over_ranks(torch.tensor(step, device=device)) != step * rank.world_size:
-        raise UsageError(
-            f"The ranks find different checkpoints in {settings.out}. Give an --out that all share."
+class _Trainer:
+    def __init__(
+        self, settings: TrainSettings, rank: Rank, device: torch.device, reporter: Reporter
+    ) -> None:
+        self.settings, self.rank, self.device, self.reporter = settings, rank, device, reporter
+        self.data = data = TrainingData(settings)
+        saved = folder.read_checkpoint(settings, data)
+        torch.manual_seed(settings.seed)
+        self.draft = draft = find_algorithm(settings.algorithm).create(settings, data)
+        if data.first.tokenizer_json is None and settings.algorithm != "eagle3":
+            reporter.warn("The cache has no tokenizer, so the draft's tokens are not checked.")
+        datasets = list(map(self._select, settings.cache, data.train))
+        self.objective = draft.objective(settings, datasets[0])
+        self.optimizer = Optimizer(draft, torch.device("cpu") if settings.offload else device)
+        dtype = settings.dtype or ("float32" if device.type == "cpu" else "bfloat16")
+        self.dtype = getattr(torch, dtype)
+        draft.move_to(device, self.dtype).train()
+        self.loader = Loader(
+            datasets,
+            settings.batch_size,
+            seed=settings.seed,
+            max_length=settings.max_length,
+            weights=settings.cache_weights,
+            device=device,
         )
-    if rank.leads:
-        folder.prepare(settings.out)
-    if saved:
-        try:
-            optimizer.load_state_dict(saved.pop("optimizer"))
-        except (LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise folder.unreadable(settings, error) from None
-        loader.load_state_dict(saved["loader"])
-        reporter.note(f"Resuming at step {step:,}.")
-    last_step = settings.max_steps
-    if last_step is None and settings.max_minutes is None:
-        last_step = -(-len(loader) // settings.accumulate)
+        self.validator = None
+        if data.validation:
+            self.validator = Validator(
+                settings, data, draft, self.objective, datasets[0].logits, rank, reporter
+            )
+        self.best = BestDraft(settings.out)
+        self.metrics = Metrics(reporter, saved.get("metrics", {}) if saved else {})
+        self.signals = DeferredSignals(device)
+        self.step, self.has_checkpoint = saved["step"] if saved else 0, bool(saved)
+        self.waited = 0.0
 
-    def save() -> None:
-        if rank.leads:
-            state = {"optimizer": optimizer.state_dict(), "loader": loader.state_dict()}
-            folder.save(settings, dataset, draft, state | {"step": step})
+        # Ranks that start from different weights would train on without any error.
+        if sum_over_ranks(torch.tensor(self.step, device=device)) != self.step * rank.world_size:
+            raise UsageError(
+                f"The ranks find different checkpoints in {settings.out}. Give an --out that all "
+                "share."
+            )
+        if saved:
+            try:
+                self.optimizer.load_state_dict(saved.pop("optimizer"))
+            except (LookupError, RuntimeError, TypeError, ValueError) as error:
+                raise folder.unreadable(settings, error) from None
+            self.loader.load_state_dict(saved["loader"])
+            reporter.note(f"Resuming at step {self.step:,}.")
 
-    log, started, waited, stops = _Log(reporter), time.perf_counter(), 0.0, False
-    deadline = started + 60 * (settings.max_minutes or math.inf)
-    with contextlib.closing(_endless(loader, dtype)) as batches, _deferred_ctrl_c() as interrupted:
-        while not stops and (last_step is None or step < last_step):
-            step += 1
-            sums = torch.zeros(5, device=device)
-            for part in range(settings.accumulate):
-                asked = time.perf_counter()
-                batch = next(batches)
-                waited += time.perf_counter() - asked
-                # The seed is deterministic in the batch's position, so no RNG state is saved.
-                position = [settings.seed, step, part * rank.world_size + rank.number]
-                torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
-                loss = draft.loss(batch, objective)
-                loss.total.backward()
-                sums += _sums(loss)
-            sum_over_ranks(sums)
-            optimizer.step(learning_rate(settings, step), loss_weight=sums[1].item())
-            log.add(step, sums)
-            reporter.progress("Training", step, last_step, "steps")
-            wants_stop = interrupted.is_set() or time.perf_counter() > deadline
-            stops = bool(sum_over_ranks(torch.tensor(int(wants_stop), device=device)))
-            if step % settings.save_every == 0 and step != last_step and not stops:
-                save()
-        seconds = time.perf_counter() - started
-        log.flush(step)
-        save()
-    if step > first_step and not any(entry["positions"] for entry in log.entries):
-        reporter.warn("No batch had a supervised token to predict. Raise --max-length.")
-    return {
-        "path": settings.out,
-        "algorithm": settings.algorithm,
-        "parameters": sum(master.numel() for master in optimizer.masters),
-        "step": step,
-        "steps_run": step - first_step,
-        "seconds": seconds,
-        "data_wait_share": waited / seconds,
-        "log": log.entries,
-    }
-
-
-def _open(cache: str) -> Dataset:
-    try:
-        return Dataset(cache, source_format="speccache")
-    except NotACacheError:
-        if not Path(cache).is_dir():
-            raise
-        raise NotACacheError(
-            f"{cache} is not a speccache cache. Give the --out of a capture. Another tool's cache "
-            "must first go through `speccache convert --model`."
-        ) from None
-
-
-@contextlib.contextmanager
-def _deferred_ctrl_c() -> Iterator[threading.Event]:
-    """Hold back a first Ctrl-C until the block ends, so that it can save. A second acts at once."""
-    pressed = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield pressed
-        return
-
-    def defer(*_: object) -> None:
-        pressed.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    before = signal.signal(signal.SIGINT, defer)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, before)
-    if pressed.is_set():
-        raise KeyboardInterrupt
-
-
-def _endless(loader: Loader, dtype: torch.dtype) -> Generator[Batch, None, None]:
-    while True:
-        for batch in loader:
-            yield {k: v.to(dtype) if k.endswith("_hidden") else v for k, v in batch.items()}
-
-
-def _sums(loss: Loss) -> torch.Tensor:
-    """The loss and its weight; and of the first drafted position the count, hits and TVD."""
-    first = (
-        values[..., 0].sum() for values in (loss.score.mask, loss.score.correct, loss.score.tvd)
-    )
-    return torch.stack([value.detach().float() for value in (loss.total, loss.weight, *first)])
-
-
-class _Log:
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
-        self._steps: list[torch.Tensor] = []
-        self.entries: list[dict[str, float]] = []
-
-    def add(self, step: int, sums: torch.Tensor) -> None:
-        self._steps.append(sums)
-        if step % LOG_STEPS == 0:
-            self.flush(step)
-
-    def flush(self, step: int) -> None:
-        if not self._steps:
-            return
-        total, weight, count, hits, tvd = torch.stack(self._steps).sum(0).tolist()
-        self._steps.clear()
-        means = {
-            "loss": total / (weight or 1),
-            "accuracy": hits / (count or 1),
-            "acceptance": (count - tvd) / (count or 1),
+    def run(self) -> tuple[dict[str, Any], signal.Signals | None]:
+        """Return the report, and the signal that ended the run, if one did."""
+        settings, first_step = self.settings, self.step
+        with contextlib.closing(self.metrics), self.signals.installed():
+            if self.rank.leads:
+                folder.prepare(settings.out)
+                self.metrics.write_to(settings.out, tensorboard=settings.tensorboard)
+            started = time.perf_counter()
+            self._loop(deadline=started + 60 * (settings.max_minutes or math.inf))
+            seconds = time.perf_counter() - started
+            self._save()
+            # A rank that exited before rank 0 had saved would make its launcher kill the job.
+            received = self.signals.on_any_rank()
+        log = self.metrics.of_this_run("train")
+        if log and not any(entry["positions"] for entry in log):
+            self.reporter.warn("No batch had a supervised token to predict. Raise --max-length.")
+        report = {
+            "path": settings.out,
+            "algorithm": settings.algorithm,
+            "parameters": sum(master.numel() for master in self.optimizer.masters),
+            "step": self.step,
+            "steps_run": self.step - first_step,
+            "seconds": seconds,
+            "data_wait_share": self.waited / seconds,
+            "log": log,
+            "validation": self.metrics.of_this_run("validation"),
+            "best": self.best.describe(),
         }
-        self.entries.append({"step": step, "positions": round(count), **means})
-        self._reporter.note(
-            f"step {step:,}: " + ", ".join(f"{k} {v:.3f}" for k, v in means.items())
-        )
+        return report, received
+
+    def _loop(self, deadline: float) -> None:
+        settings, first_step, is_late = self.settings, self.step, False
+        last_step = settings.max_steps
+        if last_step is None and settings.max_minutes is None:
+            last_step = -(-len(self.loader) // settings.accumulate)
+        validate_every = settings.validate_every or settings.save_every
+        with contextlib.closing(self._endless_batches()) as batches:
+            # What is due at a step comes first, so that a resume does what a signal put off.
+            while not self.signals.on_any_rank():
+                step = self.step
+                ends = is_late or (last_step is not None and step >= last_step)
+                if ends or step % LOG_STEPS == 0:
+                    self.metrics.log_steps(step, learning_rate(settings, step))
+                if step % settings.save_every == 0 and step > first_step and not ends:
+                    self._save()
+                if (ends or step % validate_every == 0) and not self._validate():
+                    return
+                if ends:
+                    return
+                self._train_step(batches)
+                self.reporter.progress("Training", self.step, last_step, "steps")
+                late = torch.tensor(int(time.perf_counter() > deadline), device=self.device)
+                is_late = bool(sum_over_ranks(late))
+
+    def _train_step(self, batches: Generator[Batch, None, None]) -> None:
+        settings, rank = self.settings, self.rank
+        self.step += 1
+        sums = torch.zeros(5, device=self.device)
+        for part in range(settings.accumulate):
+            asked = time.perf_counter()
+            batch = next(batches)
+            self.waited += time.perf_counter() - asked
+            seed_at(settings.seed, self.step, part * rank.world_size + rank.number)
+            loss = self.draft.loss(batch, self.objective)
+            loss.total.backward()
+            sums += loss_sums(loss)
+        sum_over_ranks(sums)
+        self.optimizer.step(learning_rate(settings, self.step), loss_weight=sums[1].item())
+        self.metrics.add_step(sums)
+
+    def _validate(self) -> bool:
+        """Validate this step, unless that is done already. Return False if a signal stopped it."""
+        if self.validator is None or self.step <= self.metrics.validated_step:
+            return True
+        if not self.has_checkpoint:  # Only a checkpoint says which run the best draft belongs to.
+            self._save()
+        if (result := self.validator.run(self.signals)) is None:
+            return False
+        self.metrics.log_validation(self.step, dict(result))
+        if self.rank.leads:
+            record = folder.make_record(self.settings, self.data, self.step)
+            self.best.offer(record.model_copy(update={"validation": result}), self.draft)
+        return True
+
+    def _save(self) -> None:
+        self.has_checkpoint = True
+        if self.rank.leads:
+            state = {
+                "optimizer": self.optimizer.state_dict(),
+                "loader": self.loader.state_dict(),
+                "metrics": self.metrics.state_dict(),
+            }
+            record = folder.make_record(self.settings, self.data, self.step)
+            folder.save(self.settings.out, record, self.draft, state)
+
+    def _select(self, path: str, cache: Dataset) -> Dataset:
+        try:
+            return cache.select(self.draft.fields, self.draft.target_layers or None)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+
+    def _endless_batches(self) -> Generator[Batch, None, None]:
+        while True:
+            for batch in self.loader:
+                yield cast_states(batch, self.dtype)

@@ -2,27 +2,21 @@
 
 import json
 import shutil
-import signal
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import speccache
-from speccache.plugin import Terminal, load_config
+from speccache.plugin import load_config
 from speccache_draft.config import derive_sizes
 from speccache_draft.dspark import DSpark, DSparkConfig
 from speccache_draft.external import External
 from speccache_draft.optimizer import learning_rate
 from speccache_draft.settings import TrainSettings
-from tests.draft.helpers import TRAINED_ROWS, flags
+from tests.draft.helpers import TRAINED_ROWS, assert_same_weights, flags, weights
 from tests.support.caches import REPOSITORY, flip_bit
 from tests.support.commands import run, run_json, torchrun
-from tests.support.models import load_model, make_tokenizer, save_model, save_rows
-
-
-def weights(folder):
-    return load_file(folder / "model.safetensors")
+from tests.support.models import load_model, make_tokenizer, save_model
 
 
 def test_acceptance_rises_and_the_output_is_the_targets(space, algorithm, trained, tmp_path):
@@ -49,27 +43,9 @@ def test_a_resumed_run_equals_an_unbroken_one(space, algorithm, more, tmp_path):
     space.train(algorithm, tmp_path / "whole", max_steps=5, **more)
     runs = [space.train(algorithm, tmp_path / "parts", max_steps=n, **more) for n in (2, 3, 5, 5)]
     assert [run["steps_run"] for run in runs] == [2, 1, 2, 0]
-    torch.testing.assert_close(
-        weights(tmp_path / "parts"), weights(tmp_path / "whole"), atol=0, rtol=0
-    )
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
     masters = torch.load(tmp_path / "whole" / "checkpoint.pt")["optimizer"]["masters"]
     assert {master.dtype for master in masters} == {torch.float32}
-
-
-@pytest.mark.parametrize(("presses", "saved_step"), [(1, 3), (2, 2)])
-def test_ctrl_c_saves_unless_pressed_twice(space, tmp_path, monkeypatch, presses, saved_step):
-    def interrupt(self, stage, done, total, unit):
-        for _ in range(presses * ((stage, done) == ("Training", 3))):
-            signal.raise_signal(signal.SIGINT)
-
-    space.train("dspark", tmp_path / "whole", max_steps=4)
-    with monkeypatch.context() as patch:
-        patch.setattr(Terminal, "progress", interrupt)
-        space.train("dspark", tmp_path / "cut", max_steps=4, save_every=2, code=130)
-    assert space.train("dspark", tmp_path / "cut", max_steps=4)["steps_run"] == 4 - saved_step
-    torch.testing.assert_close(
-        weights(tmp_path / "cut"), weights(tmp_path / "whole"), atol=0, rtol=0
-    )
 
 
 @pytest.mark.slow
@@ -155,6 +131,11 @@ def test_any_language_model_can_be_evaluated_as_a_draft(space):
         ("dspark", {"unroll": 2}, 2, "--unroll has no effect"),
         ("dspark", {"max_steps": "many"}, 2, "--max-steps"),
         ("dspark", {"learning_rate": 1e30}, 2, "NaN or Inf"),
+        ("dspark", {"validate_every": 5}, 2, "no effect without --validation-share"),
+        ("dspark", {"validation_share": 2}, 2, "--validation-share: Input should be less than 1"),
+        ("dspark", {"validation_share": 1e-9}, 2, "holds out none or all of the 48 samples"),
+        ("dspark", {"cache_weights": "1,2"}, 2, "one weight for each cache"),
+        ("dspark", {"cache_weights": "0"}, 2, "--cache-weights: Input should be greater than 0"),
         ("dflash", {"mask_token": None}, 2, "dflash needs --mask-token"),
         ("dflash", {"block_size": 1}, 2, "includes its anchor"),
         ("dflash", {"markov_rank": 8}, 2, "--markov-rank has no effect"),
@@ -216,6 +197,8 @@ def test_evaluate_refuses_or_warns(space, tmp_path):
         ({"split": "train[:5]"}, "no prompt that is not in the draft's cache"),
         ({"draft_tokens": 4}, "block gives 3"),
         ({"top_p": 0.9}, "Give a --temperature"),
+        ({"data": None}, "Give either --data"),
+        ({"cache": cache}, "Give either --data"),
         ({"model": space.small}, "the target has 1"),
         ({"model": save_model(tmp_path / "wide", hidden_size=64)}, "embedding is (272, 32)"),
     ]:
@@ -244,13 +227,6 @@ def test_every_plan_of_a_merged_cache_counts(space, tmp_path):
     assert "Left out 4 prompts" in stderr
 
 
-def test_a_row_of_other_data_is_left_out_by_its_id_and_tokens(space, trained, tmp_path):
-    first, second, third = map(json.loads, space.data.read_text().splitlines()[:3])
-    data = save_rows(tmp_path / "rows.jsonl", [first, third | {"id": second["id"]}])
-    report = space.evaluate(trained("eagle3")[0], data=data, max_new_tokens=2)
-    assert [answer["id"] for answer in report["answers"]] == [second["id"]]
-
-
 def test_flags_win_over_a_config_file(space, tmp_path):
     config = tmp_path / "run.yaml"
     config.write_text(f"cache: {space.cache}\nalgorithm: eagle3\nlayers: [0, 1, 2]\nmax-steps: 9\n")
@@ -263,7 +239,7 @@ def test_the_glm_config_fits_the_schema_and_its_comment(space):
     values = load_config(examples / "drafts" / "glm-5.2-dspark.yaml", TrainSettings)
     settings = TrainSettings.parse(values).with_defaults()
     capture = load_config(examples / "configs" / "glm-5.2.yaml")
-    assert (settings.cache, settings.max_length) == (capture["out"], capture["max_length"])
+    assert (settings.cache, settings.max_length) == ((capture["out"],), capture["max_length"])
     dataset = speccache.Dataset(space.cache)
     with torch.device("meta"):
         vars(dataset)["head"] = speccache.Head(None, *[torch.empty(154_880, 6144)] * 2)

@@ -63,9 +63,13 @@ def torchrun(ranks, *arguments, code=0):
     return run_python(*torchrun_arguments(ranks), *arguments, code=code)
 
 
-def torchrun_arguments(ranks):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun_arguments(ranks):
+    port = free_port()
     launch = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
     return ["-m", "torch.distributed.run", *launch]

@@ -1,0 +1,53 @@
+"""Defers Ctrl-C and SIGTERM, so that all ranks stop at the same step and the run is saved."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from speccache import SpeccacheError
+from speccache_draft.ranks import sum_over_ranks
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class StoppedError(SpeccacheError):
+    """A signal ended the run after it had saved. The exit code is the shell's for that signal."""
+
+    def __init__(self, received: signal.Signals, step: int) -> None:
+        super().__init__(
+            f"{received.name} stopped the run, and step {step:,} is saved. Run the same command "
+            "again to resume."
+        )
+        self.exit_code = 128 + received
+
+
+class DeferredSignals:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        #: Those that have reached this rank.
+        self.received: set[int] = set()
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._defer) for number in _SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def on_any_rank(self) -> signal.Signals | None:
+        """Return a signal that some rank has received. This is a collective, and a barrier."""
+        own = torch.tensor([int(number in self.received) for number in _SIGNALS])
+        counts = sum_over_ranks(own.to(self._device)).tolist()
+        return next((number for number, n in zip(_SIGNALS, counts, strict=True) if n), None)
+
+    def _defer(self, number: int, _: object) -> None:
+        # A second SIGTERM is no sign of impatience: Slurm sends one, and torchrun forwards another.
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt
+        self.received.add(number)
