@@ -1,5 +1,6 @@
 """Captures from the real vLLM, against the transformers producer."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import speccache
+from speccache_server import BadValuesError, ServerConnection
+from speccache_vllm.protocol import API, complete
 from tests.server.checks import assert_agree, files_in, save_tokens
 from tests.sglang.test_benchmark import DEPTH, NEW_TOKENS, PROMPTS, accepted_by_step
 from tests.support.caches import REPOSITORY
@@ -193,10 +196,11 @@ def test_a_killed_server_leaves_a_cache_that_only_the_same_model_resumes(
     published = {file: file.read_bytes() for file in tmp_path.glob("served/shards/*")}
     assert published and not (tmp_path / "served" / "manifest.json").exists()
 
-    # One layer is tuned, so the server's logits still fit the checkpoint's head.
+    # The head is unchanged, so the server's logits would still fit the checkpoint.
     tuned, copy = (shutil.copytree(stage.moe, tmp_path / name) for name in ("tuned", "copy"))
     weights = load_file(stage.moe / "model.safetensors")
     weights["model.layers.2.self_attn.o_proj.weight"] *= 1.01
+    weights["model.embed_tokens.weight"][250] = torch.nan
     save_file(weights, tuned / "model.safetensors")
     overrides = """--hf-overrides '{"rms_norm_eps": 0.1}'"""
     with (
@@ -207,8 +211,12 @@ def test_a_killed_server_leaves_a_cache_that_only_the_same_model_resumes(
             capture(wrong, **settings)
         assert "its weights differ in model.safetensors" in str(raised.value)
         assert "corrupt the capture with --hf-overrides" in str(raised.value)
+        # Only a real server shows how vLLM answers when its logits are NaN.
+        with pytest.raises(BadValuesError, match="NaN or Inf logits"):
+            asyncio.run(complete(ServerConnection(wrong.url, API, 300), [250], num_logprobs=2))
         cache = capture(right, **settings)
         assert all(file.read_bytes() == before for file, before in published.items())
         next(iter(published)).write_bytes(b"lost")
-        speccache.repair(cache, url=right.url)
+        # Two ranks sum in another order, so the last bits differ.
+        speccache.repair(cache, url=right.url, accept_new_digest=True)
     assert_agree(cache, capture(**settings))
