@@ -1,14 +1,13 @@
 """`evaluate` leaves out the prompts that a draft was trained on, and no others."""
 
 import pytest
+import torch
 
 import speccache
+from speccache_draft.unseen import _KnownPrompts
+from tests.prompts.helpers import chat, needs_shared, prepare
+from tests.prompts.real_templates import TEMPLATES, real_model
 from tests.support.models import TEMPLATE, save_rows
-
-
-def chat(*texts):
-    roles = ("user", "assistant") * len(texts)
-    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
 
 
 @pytest.fixture
@@ -73,3 +72,17 @@ def test_a_replay_leaves_out_only_the_turns_that_were_trained_on(space, scored, 
     (answer,) = space.replay(tmp_path / "draft", cache)["answers"]
     # "ab<end>" has two tokens after its first.
     assert answer["id"] == "row-2" and 1 <= answer["counts"][0] <= 2
+
+
+@needs_shared
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_prompt_is_known_under_every_real_template(tmp_path, name):
+    model, rows = real_model(tmp_path, name), [chat("2+2?", "4"), chat("Hi", "Yo", "3+3?", "6")]
+    given = prepare(model, rows)
+    samples = [
+        {"input_ids": torch.tensor(p.input_ids), "loss_mask": torch.tensor(p.loss_mask)}
+        for p in given.prompts
+    ]
+    known = _KnownPrompts([samples], given.tokenizer.to_str(), speccache.Reporter())
+    asked = prepare(model, [*rows, chat("2+3?"), chat("Hi", "Yo", "3+4?")], generate=True)
+    assert [prompt.input_ids in known for prompt in asked.prompts] == [True, True, False, False]
