@@ -145,7 +145,7 @@ class EvaluateSettings(Settings):
 
     draft: Folder = Field(description="A folder from `train`, or with --model any language model.")
     data: Paths | None = Field(
-        None, description="A file, folder, glob or hub data set. Repeatable."
+        None, description="A file, folder, glob, hub data set or cache. Repeatable."
     )
     cache: Text | None = Field(None, description="Instead, replay this cache without the target.")
     split: str | None = Field(None, description="Like train[1728:].")

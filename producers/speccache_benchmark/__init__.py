@@ -17,7 +17,9 @@ def _flag(metavar: str, text: str, *names: str, **limits: Any) -> Any:
 
 def benchmark(
     url: Annotated[list[str], _flag("URL", "A running server. Give two to compare.", "--url")],
-    data: Annotated[list[str], _flag("PATH", "Conversations, whose last answers it writes anew.")],
+    data: Annotated[
+        list[str], _flag("PATH", "Conversations or a cache. Last answers are written anew.")
+    ],
     model: Annotated[
         str | None, _flag("NAME", "For the tokenizer and template. Default: the server's.")
     ] = None,

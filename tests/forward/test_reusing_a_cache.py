@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import speccache
 from speccache import Dataset, PreflightError, UsageError
+from speccache_server.measuring import _read_prompts
 from tests.support.caches import files_of, same_bits
 from tests.support.commands import run, run_json
 from tests.support.models import (
@@ -140,3 +142,14 @@ def test_a_repair_of_an_older_capture_adds_no_sources(root, tmp_path, monkeypatc
         (tmp_path / "old" / name).unlink()
     run("repair", tmp_path / "old")
     assert files_of(tmp_path / "old") == whole
+
+
+def test_benchmark_takes_the_prompts_of_a_cache_at_a_url(root):
+    url = "memory://reusing-a-cache/cache"
+    speccache.convert(root / "cache", url)
+    server = SimpleNamespace(longest=512, model_problem=lambda target: None)
+    given = {"data": [url], "model": root / "model", "trust_remote_code": False}
+    prompts, _ = _read_prompts(given | {"template_options": []}, [server], speccache.Reporter())
+    # In a generated sample, only the last answer is supervised.
+    expected = [sample["input_ids"][~sample["loss_mask"]] for sample in Dataset(root / "cache")]
+    assert [prompt.input_ids.tolist() for prompt in prompts] == [ids.tolist() for ids in expected]
