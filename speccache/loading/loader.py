@@ -187,10 +187,15 @@ class Loader:
         """The samples that this rank skipped when it last met them, each with its cause."""
         return dict(sorted(self._damaged.copy().items()))
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. A position loaded for that same epoch is kept."""
-        require_whole(0, epoch=epoch)
+    def set_epoch(self, epoch: int, *, step: int | None = None) -> None:
+        """Choose the next pass's epoch, and how many of its steps to skip without reading them.
+
+        Without `step`, a position loaded for that same epoch is kept.
+        """
+        require_whole(0, epoch=epoch, step=step)
         self._go_to(int(epoch), self._start if epoch == self._epoch else 0)
+        if step is not None:
+            self._go_to(self._epoch, self._schedule(0).position(step))
 
     @property
     def sampler(self) -> Self:

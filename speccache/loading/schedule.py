@@ -32,11 +32,11 @@ class Schedule:
         for step in range(len(self)):
             first = step * self.world_size
             indices = np.arange(self.bounds[first + rank], self.bounds[first + rank + 1])
-            reached = self.bounds[first + self.world_size] if step + 1 < len(self) else None
-            yield (
-                self.order[indices % len(self.order)],
-                len(self.order) if reached is None else int(reached),
-            )
+            yield self.order[indices % len(self.order)], self.position(step + 1)
+
+    def position(self, steps: int) -> int:
+        """Return the position that all ranks reach with so many steps."""
+        return int(self.bounds[steps * self.world_size]) if steps < len(self) else len(self.order)
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,19 @@ def test_a_look_at_a_batch_costs_none_and_a_counted_pass_ends_the_epoch(dataset)
     assert loader.epoch == 2
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_set_epoch_skips_steps(dataset, mode):
+    def from_step(step):
+        loaders = ranks(dataset, 3, **mode)
+        for loader in loaders:
+            loader.set_epoch(1, step=step)
+        return steps_of(loaders)
+
+    whole = from_step(None)
+    for step in (0, 1, len(whole) // 3 - 1, len(whole) // 3, 1000):
+        assert from_step(step) == whole[3 * step :]
+
+
 def test_an_overtaken_pass_cannot_move_the_place(dataset):
     loader = Loader(dataset)
     old = iter(loader)
