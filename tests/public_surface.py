@@ -23,6 +23,7 @@ MODULES = [
     "speccache_forward",
     "speccache_objectives",
     "speccache_peers",
+    "speccache_peers.trainers",
     "speccache_prompts",
     "speccache_server",
     "speccache_sglang",

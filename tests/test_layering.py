@@ -26,7 +26,8 @@ LAYERS = """
     cli testing
     speccache __main__ plugin
     speccache_objectives speccache_prompts speccache_topk
-    speccache_forward speccache_peers
+    speccache_forward
+    speccache_peers
     speccache_draft speccache_server
     speccache_sglang speccache_vllm
     speccache_benchmark

@@ -18,7 +18,7 @@ def test_the_surface_is_the_pinned_one():
 
 def test_every_package_is_pinned():
     packages = {path.name for path in REPOSITORY.glob("[cp]*ers/speccache_*")}
-    assert packages == {name for name in MODULES if name.startswith("speccache_")}
+    assert packages == {name.split(".")[0] for name in MODULES if name.startswith("speccache_")}
 
 
 def test_completion_offers_the_names_that_load_late():

@@ -46,6 +46,13 @@ def load_target(settings: CaptureSettings) -> tuple[Any, list["nn.Module"]]:
     return model, introspection.find_layers(model)
 
 
+def weight_hashes(model: str) -> dict[str, str]:
+    """Return the SHA-256 of each weights file of a folder or a hub model, as an identity has it."""
+    from speccache_forward.checkpoint import open_checkpoint
+
+    return open_checkpoint(model, None).weight_hashes()
+
+
 __all__ = [
     "StoredTarget",
     "base_recipe",
@@ -54,4 +61,5 @@ __all__ = [
     "make_producer",
     "parse_options",
     "read_head",
+    "weight_hashes",
 ]

@@ -203,11 +203,12 @@ def test_routes_have_the_narrowest_dtype_for_the_experts(tmp_path, stored, attri
     assert first_batch(dataset, "nemo-rl")["routed_experts"].dtype == dtype
 
 
-def test_the_manuals_first_lines_run_and_it_lists_every_layout(tmp_path, monkeypatch):
+def test_the_manuals_loader_runs_and_it_lists_every_layout(tmp_path, monkeypatch):
     write_random(tmp_path / "cache", LENGTHS, hidden(layers=(1, 8, 14, 26)), target=None)
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(code_blocks("docs/trainers.md", "python")[0], names)
+    (block,) = [block for block in code_blocks("docs/trainers.md", "python") if "layout=" in block]
+    exec(block, names)
     assert next(iter(names["loader"])).keys() == names["collate_fn"]([names["dataset"][0]]).keys()
     page = (REPOSITORY / "docs/trainers.md").read_text()
     assert [name for name in LAYOUTS if f"\n| `{name}` |" not in page] == []

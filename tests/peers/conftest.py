@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import pytest
+import torch
 
 from tests.support.caches import REPOSITORY
 from tests.support.models import conversations, save_model, save_rows
@@ -18,7 +19,10 @@ def our_python():
 
 @pytest.fixture(scope="session")
 def model(our_python, tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), "qwen3", num_hidden_layers=8)
+    # SpecForge's EAGLE-3 reads only sharded checkpoints.
+    return save_model(
+        tmp_path_factory.mktemp("model"), "qwen3", shard_size="100KB", num_hidden_layers=8
+    )
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +47,21 @@ def cache(capture):
 def float32_cache(capture):
     """Trainers compute in float32 on a CPU."""
     return capture("--fields", "aux,last,prenorm", "--dtype", "float32")
+
+
+@pytest.fixture(scope="session")
+def other_model(our_python, tmp_path_factory):
+    """The same config as `model`, with other weights."""
+    return save_model(tmp_path_factory.mktemp("other"), "qwen3", seed=1, num_hidden_layers=8)
+
+
+@pytest.fixture(autouse=True)
+def own_process_group():
+    torch.manual_seed(0)
+    environment = dict(os.environ)
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    # Trainers leave their rendezvous in the environment.
+    os.environ.clear()
+    os.environ.update(environment)
