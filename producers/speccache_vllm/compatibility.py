@@ -25,7 +25,8 @@ def mismatches(needs: Requirements, server: Description) -> Iterator[str]:
     if difference := _model_difference(needs, server):
         yield (
             f"It serves {server.model}, which is not --model {target.checkpoint.name}: "
-            f"{difference}. Start it with {shlex.quote(needs.model_path)}."
+            f"{difference}. Start it anew with {shlex.quote(needs.model_path)} --load-format "
+            "safetensors."
         )
     if not set(needs.layer_ids) <= set(server.layer_ids):
         yield (

@@ -13,6 +13,7 @@ from os import W_OK, access
 from pathlib import Path
 from typing import Any
 
+import psutil
 import vllm
 from safetensors.torch import save_file
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -113,6 +114,8 @@ def _harmful_flags(config: Any) -> dict[str, Any]:
     return {
         f"--load-format {load_format}": load_format not in _SAFETENSORS_FORMATS,
         "--quantization": model.quantization and not model.model_arch_config.quantization_config,
+        # It also quantises the layers that a quantised checkpoint has left as they were.
+        "--quantization-config": model.quantization_config,
         "--hf-overrides": model.hf_overrides,
         "--hf-config-path": model.hf_config_path,
         "--model-class-overrides": model.model_class_overrides,
@@ -125,7 +128,9 @@ def _harmful_flags(config: Any) -> dict[str, Any]:
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--enable-dbo or --ubatch-size": parallel.use_ubatching,
         "--watermark-config": config.watermark_config,
+        # With these two, a trainer replaces the weights after they have been hashed.
         "--weight-transfer-config": config.weight_transfer_config,
+        "--worker-extension-cls": parallel.worker_extension_cls,
     }
 
 
@@ -151,20 +156,38 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def _weight_hashes(model: Any, load: Any) -> dict[str, str]:
-    """Hash the files that the server has just loaded, before anyone can replace them."""
+    """Hash the files that the server has loaded."""
     if load.load_format not in _SAFETENSORS_FORMATS:
         return {}
     folder = Path(model.model)
-    if not folder.is_dir():
+    if not (is_local := folder.is_dir()):
         patterns = ["*.safetensors"]
         folder = Path(
             download_weights_from_hf(model.model, load.download_dir, patterns, model.revision)
         )
     names = [file.name for file in folder.glob("*.safetensors")]
-    if (index := folder / "model.safetensors.index.json").is_file():
+    mistral = [name for name in names if name.startswith("consolidated")]
+    if mistral and load.load_format == "auto":
+        names = mistral
+    elif (index := folder / "model.safetensors.index.json").is_file():
         names = list({*json.loads(index.read_bytes())["weight_map"].values()})
+    files = [folder / name for name in names]
     with ThreadPoolExecutor() as threads:
-        return dict(zip(names, threads.map(_sha256, (folder / n for n in names)), strict=True))
+        hashes = dict(zip(names, threads.map(_sha256, files), strict=True))
+    if is_local:
+        _require_unchanged([*files, folder / "config.json", folder])
+    return hashes
+
+
+def _require_unchanged(paths: list[Path]) -> None:
+    """Minutes can pass between loading and hashing, in which a trainer may save other weights."""
+    started = psutil.Process().create_time()
+    for path in paths:
+        if max(path.stat().st_ctime, path.lstat().st_ctime) > started:
+            raise ValueError(
+                f"{path} has changed since the server started, so it may not hold the weights "
+                "that were loaded. Start the server again, once nothing writes there."
+            )
 
 
 def _sha256(file: Path) -> str:
