@@ -5,9 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-import speccache_sglang
-import speccache_vllm
-from speccache import CaptureError
 from speccache.plugin import JsonFlag, Terminal, require_extra
 
 
@@ -42,6 +39,9 @@ def benchmark(
         bool, typer.Option("--trust-remote-code", help="Run code that comes with --model.")
     ] = False,
     timeout: Annotated[float, _flag("SECONDS", "For one answer.", min=0.001)] = 600,
+    engine: Annotated[
+        str | None, _flag("NAME", "sglang or vllm. Default: the server is asked.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a running SGLang or vLLM server's speed, and its draft's acceptance.
@@ -52,6 +52,8 @@ def benchmark(
     with terminal.running():
         # The extra `vllm` has the same packages.
         require_extra("sglang", "benchmark")
+        from speccache_benchmark.engines import compare
+
         settings = {
             "url": url,
             "data": data,
@@ -65,25 +67,10 @@ def benchmark(
             "template_options": template_options or [],
             "trust_remote_code": trust_remote_code,
         }
-        report = _compare(settings, concurrency=concurrency, timeout=timeout, reporter=terminal)
+        report = compare(
+            engine, settings, concurrency=concurrency, timeout=timeout, reporter=terminal
+        )
         terminal.result(report, _lines(report))
-
-
-def _compare(settings: dict[str, Any], **options: Any) -> dict[str, Any]:
-    """Measure the servers as those of the first engine whose routes they answer."""
-    from speccache_server import WrongApiError, compare_servers
-
-    tried = []
-    for engine in (speccache_sglang, speccache_vllm):
-        api, describe = engine.benchmark_engine()
-        try:
-            return compare_servers(api, describe, settings, **options)
-        except WrongApiError:
-            tried.append(f"{api.name} {api.version}")
-    raise CaptureError(
-        f"--url answers neither as {' nor as '.join(tried)} does. Give the address of the server "
-        "itself, not of a router, and upgrade an older one. Two servers must run the same engine."
-    )
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

@@ -84,11 +84,11 @@ class ServerApi:
 
 
 class ServerConnection:
-    def __init__(self, url: str, api: ServerApi, timeout: float) -> None:
+    def __init__(self, url: str, api: ServerApi, timeout: float, *, send_key: bool = True) -> None:
         self.url = url
         self._api = api
         self._timeout = timeout
-        self._key = os.environ.get(api.key_variable, "").strip()
+        self._key = os.environ.get(api.key_variable, "").strip() if send_key else ""
         if not re.fullmatch(r"[ -~]*", self._key):
             raise UsageError(
                 f"{api.key_variable} holds a character that HTTP cannot carry. Set it anew."

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -138,6 +139,12 @@ def _read_prompts(
         if problem := server.model_problem(target):
             raise UsageError(
                 f"The server at {server.url} does not fit. {problem} Serve that model."
+            )
+        path = Path(server.model_path)
+        if path != Path(settings.model) and not (path.is_absolute() and path.is_dir()):
+            reporter.warn(
+                f"The server at {server.url} serves {path}, which is assumed to be the same model "
+                f"as {settings.model}. Its files are not here, so that was not checked."
             )
     source = make_source(settings, target.info)
     source.identify({})

@@ -301,3 +301,11 @@ def test_the_benchmark_sums_the_engines_counters_and_checks_them(job, fake):
     assert "without --disable-log-stats" in run(*flags, code=code).output
     fake.get = lambda path: (404, "")
     assert "neither as SGLang 1.0 nor as vLLM 0.33" in run(*flags, code=code).output
+
+
+def test_the_benchmark_warns_of_a_model_that_it_cannot_compare(job, fake):
+    flags = ["benchmark", "--url", fake.url, "--data", job[0]["data"], "--max-new-tokens", 1]
+    flags += ["--model", job[0]["model"]]
+    assert "assumed" not in run(*flags).output
+    fake.description["model"] = "someone/fine-tune"
+    assert "someone/fine-tune, which is assumed to be the same model" in run(*flags).output
