@@ -64,9 +64,10 @@ def validate(
         store = open_snapshot(path)
         folder.require_cache(store)
         said.require_none(store.name)
+        # First, so that an outage which hides the runs' records also stops the check.
+        warning = old_fsdp_warning(store) if teacher is None else None
         result = IntegrityCheck(store, reporter).run()
-        if teacher is None and (warning := old_fsdp_warning(store)):
-            result.warnings.append(warning)
+        result.warnings += [warning] if warning else []
 
     # No command repairs another tool's cache, so its intact samples are checked as they are.
     if samples is not None and (foreign or result.valid):
