@@ -86,7 +86,9 @@ def export(settings: ExportSettings, reporter: Reporter) -> dict[str, Any]:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     converted.save(staging)
-    (staging / "README.md").write_text(_model_card(report), encoding="utf-8")
+    # --model is not checked, so the card names the model that the draft was trained for.
+    trained_for = {"target": origin.get("model") or target, "revision": origin.get("revision")}
+    (staging / "README.md").write_text(_model_card(report | trained_for), encoding="utf-8")
     # No engine loads a folder that lacks its config.
     publish(staging, last="config.json")
     return report

@@ -185,6 +185,9 @@ def test_names_stay_text_in_the_command_and_the_card(space, tmp_path):
     ]
     # The revision belongs to the cache's name for the target.
     assert "--revision" not in export(draft, "vllm", "--model", "/models/copy")["command"]
+    card = (tmp_path / "vllm" / "README.md").read_text()
+    assert "Target: org/" in card and f"Revision: {revision}" in card
+    assert "vllm serve /models/copy" in card
     edit_record(draft, lambda record: record["plans"][0]["origin"].clear())
     assert "Name it with --model" in export(draft, "sglang", code=2)["error"]
 
