@@ -88,7 +88,7 @@ def sharpen(model):
     model.get_output_embeddings().weight.mul_(4)[MASK:] = 0
 
 
-def make_workspace(folder, model_type="llama", **config):
+def make_workspace(folder, model_type="llama", unseen=8, **config):
     rows = conversations(2 * TRAINED_ROWS)
     trained = rows[:TRAINED_ROWS]
     prompts = [row["messages"][0] for row in trained]
@@ -96,7 +96,7 @@ def make_workspace(folder, model_type="llama", **config):
     space = Workspace(
         target=save_model(folder / "target", model_type, torch.float32, edit=sharpen, **config),
         small=save_model(folder / "small", dtype=torch.float32, seed=1, num_hidden_layers=1),
-        data=save_rows(folder / "rows.jsonl", trained + held_out[:8]),
+        data=save_rows(folder / "rows.jsonl", trained + held_out[:unseen]),
         cache=folder / "cache",
     )
     speccache.capture(

@@ -4,12 +4,14 @@ SGLang runs DSpark and DFlash only on a GPU, so for those its own loader is test
 """
 
 import contextlib
+import json
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import speccache
 from speccache_draft.algorithms import find_algorithm
@@ -32,12 +34,37 @@ DRAFTS = {
     "external": [{}],
 }
 SERVED = {"vllm": [*DRAFTS], "sglang": ["eagle3", "external"]}
+#: With these, one verify step more or less moves an accepted length by less than 0.01.
+PROMPTS, NEW_TOKENS = 32, 20
+#: SGLang gives every draft the prompt from its second token on, as EAGLE wants it.
+SKIPPED_TOKENS = {"vllm": 0, "sglang": 1}
 
 
 @pytest.fixture(scope="module")
 def space(tmp_path_factory):
     """The target has no padding rows, so a whole draft vocabulary has exactly its size."""
-    return make_workspace(tmp_path_factory.mktemp("serving"), vocab_size=TOKENIZER_SIZE)
+    folder = tmp_path_factory.mktemp("serving")
+    return make_workspace(folder, unseen=PROMPTS, vocab_size=TOKENIZER_SIZE)
+
+
+@torch.no_grad()
+def plain_verify_steps(space, exported, skipped):
+    """Count an external draft's verify steps from whole forwards, with no KV cache."""
+    target, draft = load_model(space.target), load_model(exported)
+    tokenizer, steps = AutoTokenizer.from_pretrained(space.target), 0
+    for line in space.data.read_text().splitlines()[TRAINED_ROWS:]:
+        prompt = json.loads(line)["messages"][:1]
+        ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+        known, end = len(ids) + 1, len(ids) + NEW_TOKENS
+        while len(ids) < end and ids[-1] != tokenizer.eos_token_id:
+            ids.append(int(target(torch.tensor([ids])).logits[0, -1].argmax()))
+        chosen = draft(torch.tensor([ids[skipped:]])).logits[0].argmax(-1).tolist()
+        drafted = dict(enumerate(chosen, skipped + 1))
+        while known < len(ids):
+            slots = range(known, min(known + 4, len(ids)))
+            known = next((n for n in slots if drafted[n] != ids[n]), slots.stop) + 1
+            steps += 1
+    return steps
 
 
 @pytest.mark.parametrize(
@@ -58,15 +85,20 @@ def test_a_served_draft_is_accepted_as_evaluate_says(space, engine, algorithm, t
             server = stack.enter_context(
                 serve_on_cpu(f"{command} --dtype float32", tmp_path / f"{number}.log")
             )
-            started.append((server, space.evaluate(draft)))
-        for server, own in started:
+            own = space.evaluate(draft, limit=PROMPTS, max_new_tokens=NEW_TOKENS)
+            started.append((server, out, own))
+        for server, out, own in started:
             served = run_json(
                 *("benchmark", "--url", server.url, "--data", space.data, "--concurrency", 8),
-                *("--split", f"train[{TRAINED_ROWS}:]", "--max-new-tokens", 20),
+                *("--split", f"train[{TRAINED_ROWS}:]", "--max-new-tokens", NEW_TOKENS),
             )
             assert own["accept_length"] > 1.3
             for name in ("accept_length", "acceptance_by_position"):
                 assert served[name] == pytest.approx(own[name], abs=0.02)
+            if algorithm == "external":
+                skipped = SKIPPED_TOKENS[engine]
+                assert served["verify_steps"] == plain_verify_steps(space, out, skipped)
+                assert own["verify_steps"] == plain_verify_steps(space, out, 0)
 
 
 @pytest.mark.sglang
