@@ -31,9 +31,10 @@ def results(tmp_path_factory):
 
 
 def test_the_steps_lead_from_prompts_to_a_draft_that_is_accepted(results):
-    preview, _, dry_run, capture, validation, _, evaluation, _ = results
+    preview, _, dry_run, capture, validation, training, evaluation, _ = results
     assert (preview["samples"], dry_run["samples"], capture["samples"]) == (2, 92, 92)
     assert validation["valid"]
+    assert [entry["step"] for entry in training["validation"]] == [50, 100, 150]
     assert len(evaluation["answers"]) == 8
     assert evaluation["accept_length"] > 1.05
 
