@@ -40,7 +40,7 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
     identity = {**recipe.identity, **source.identify(record.target_plan.identity if record else {})}
     if record:
         warn_of_changes(record, identity, _REMEDIES, reporter)
-    prompts = unseen_prompts(source, identity["data"], record, settings.limit, reporter)
+    prompts = unseen_prompts(source, identity, record, settings.limit, reporter)
 
     model, layers = load_target(capture)
     embedding = model.get_input_embeddings().weight

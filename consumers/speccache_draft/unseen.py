@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import xxhash
@@ -19,7 +19,7 @@ from speccache_draft.replay import responses
 
 def unseen_prompts(
     source: PromptSource,
-    data_hash: object,
+    identity: Mapping[str, object],
     record: TrainingRecord | None,
     limit: int,
     reporter: Reporter,
@@ -31,7 +31,7 @@ def unseen_prompts(
             "may not be left out. Give --data that it does not hold."
         )
     known = _KnownPrompts(trained, source.tokenizer_json(), reporter)
-    id_checks = [_known_by_id(dataset, data_hash) for dataset in trained]
+    id_checks = [_known_by_id(dataset, identity) for dataset in trained]
     prompts, rejects, seen = list[Prompt](), list[Reject](), 0
     for row in itertools.takewhile(lambda _: len(prompts) < limit, source.read(reporter)):
         if isinstance(row, Reject):
@@ -135,7 +135,7 @@ class _KnownPrompts:
         return xxhash.xxh3_64_intdigest(ids[:end].tobytes()) if end > 1 else None
 
 
-def _known_by_id(trained: Dataset, data_hash: object) -> Callable[[Prompt], bool]:
+def _known_by_id(trained: Dataset, identity: Mapping[str, object]) -> Callable[[Prompt], bool]:
     """Also recognise a row whose sample was truncated, or rendered by another template."""
     indices: dict[str, list[int]] = {}
     for index, name in enumerate(trained.ids):
@@ -144,13 +144,18 @@ def _known_by_id(trained: Dataset, data_hash: object) -> Callable[[Prompt], bool
         # A merge may have put its capture's number in front.
         for row in {name, stem, re.sub(r"^[0-9]+:", "", stem)}:
             indices.setdefault(row, []).append(index)
-    if all(plan.identity.get("data") == data_hash for plan in trained.manifest.plans):
-        return lambda prompt: prompt.id in indices
+    same_data, same_split = (
+        all(plan.identity.get(name) == identity.get(name) for plan in trained.manifest.plans)
+        for name in ("data", "split")
+    )
 
     def was_seen(prompt: Prompt) -> bool:
-        starts = (
-            trained.read(i, stop=len(prompt))["input_ids"] for i in indices.get(prompt.id, ())
-        )
+        found = indices.get(prompt.id, ())
+        # Rows without an id are numbered within --split, and two files may use the same ids.
+        is_same_row = same_data and (same_split or not re.fullmatch(r"row-[0-9]+", prompt.id))
+        if is_same_row and any(trained.sources[i] in ("", prompt.source) for i in found):
+            return True
+        starts = (trained.read(i, stop=len(prompt))["input_ids"] for i in found)
         return any(np.array_equal(ids, prompt.input_ids[: len(ids)]) for ids in starts)
 
     return was_seen

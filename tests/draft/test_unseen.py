@@ -44,6 +44,27 @@ def test_an_id_alone_does_not_leave_out_a_row_of_other_data(scored):
     assert scored([chat("one", "1") | {"id": "a"}], [chat("two") | {"id": "a"}]) == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("captured", "evaluated", "unseen"),
+    [("train[:3]", "train[2:]", [2, 3, 4]), ("train[3:]", None, [1, 2, 3])],
+)
+def test_a_row_number_of_another_split_is_another_row(space, tmp_path, captured, evaluated, unseen):
+    data = save_rows(tmp_path / "rows.jsonl", [chat(f"question {n}", "yes") for n in range(6)])
+    cache, draft = tmp_path / "cache", tmp_path / "draft"
+    speccache.capture(model=space.target, data=data, out=cache, layers="0,1,2", split=captured)
+    space.train("eagle3", draft, cache=cache, max_steps=0)
+    report = space.evaluate(draft, data=data, split=evaluated, max_new_tokens=2)
+    assert [answer["id"] for answer in report["answers"]] == [f"row-{n}" for n in unseen]
+
+
+def test_an_id_of_another_file_is_another_row(space, tmp_path):
+    data = [save_rows(tmp_path / f"{n}.jsonl", [chat(n, "yes") | {"id": 0}]) for n in "ab"]
+    cache, draft = tmp_path / "cache", tmp_path / "draft"
+    speccache.capture(model=space.target, data=data, out=cache, layers="0,1,2", limit=1)
+    space.train("eagle3", draft, cache=cache, max_steps=0)
+    assert space.evaluate(draft, data=data, max_new_tokens=2)["prompts"] == 1
+
+
 def test_a_damaged_training_cache_gives_a_warning(space, scored, tmp_path):
     scored([chat("one", "1")], [chat("new") | {"id": "new"}])
     (shard,) = (tmp_path / "cache" / "shards").iterdir()
