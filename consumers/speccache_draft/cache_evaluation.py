@@ -12,11 +12,14 @@ from speccache_draft.model import cast_states
 from speccache_draft.ranks import choose_device
 from speccache_draft.replay import Replay, summarize
 from speccache_draft.settings import EvaluateSettings
-from speccache_draft.trained import load_draft, warn_of_changes
+from speccache_draft.trained import MAY_BE_SCORED, load_draft, warn_of_changes
 from speccache_draft.unseen import unseen_samples
 from speccache_topk import Policy
 
 _DTYPES = ("bfloat16", "float16", "float32")
+_REMEDIES = {"weights": "Check --cache."} | dict.fromkeys(
+    ("chat_template", "template_options", "template_date"), MAY_BE_SCORED
+)
 
 
 def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> dict[str, Any]:
@@ -36,7 +39,8 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
         embedding = cache.head.embedding
     stated = [plan.identity for plan in cache.manifest.plans if "weights" in plan.identity]
     if record and stated:
-        warn_of_changes(record, stated[0], {"weights": "Check --cache."}, reporter)
+        remedies = {name: text for name, text in _REMEDIES.items() if name in stated[0]}
+        warn_of_changes(record, stated[0], remedies, reporter)
     draft = load_draft(settings, record, embedding, cache.tokenizer_json)
     dtype = getattr(torch, settings.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
     draft.move_to(device, dtype).eval()

@@ -12,7 +12,7 @@ from speccache_draft.folder import RECORD, CachePlan, TrainingRecord, read_recor
 from speccache_draft.model import DraftModel
 from speccache_draft.ranks import choose_device
 from speccache_draft.settings import EvaluateSettings
-from speccache_draft.trained import load_draft, warn_of_changes
+from speccache_draft.trained import MAY_BE_SCORED, load_draft, warn_of_changes
 from speccache_draft.unseen import unseen_prompts
 from speccache_forward import load_target, make_producer
 from speccache_prompts import make_source
@@ -24,6 +24,7 @@ _REMEDIES = {
     "weights": "Check --model and --revision.",
     "chat_template": "Check --chat-template.",
     "template_options": "These prompts have its first capture's.",
+    "template_date": MAY_BE_SCORED,
 }
 
 

@@ -19,7 +19,9 @@ _CHANGES = {
     "weights": "other weights of the target",
     "chat_template": "another chat template",
     "template_options": "other template options",
+    "template_date": "another date in the chat template",
 }
+MAY_BE_SCORED = "Prompts that it saw in that form are not recognised, and may be scored."
 
 
 def load_draft(

@@ -88,6 +88,8 @@ class ConversationSource(PromptSource):
         if self._only_caches:
             # So `evaluate` and `merge` see how these tokens were made, not this run's defaults.
             identity |= {name: self._recorded(name) for name in _OF_THE_TEXT}
+            if any(date for cache in self._caches for date in cache.recorded("template_date")):
+                identity["template_date"] = self._recorded("template_date")
         elif any(template.uses_date for template in self._templates.values()):
             earlier = pinned.get("template_date")
             if settings.template_date is None and isinstance(earlier, str):

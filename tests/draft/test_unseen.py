@@ -65,6 +65,27 @@ def test_an_id_of_another_file_is_another_row(space, tmp_path):
     assert space.evaluate(draft, data=data, max_new_tokens=2)["prompts"] == 1
 
 
+def test_a_date_in_the_template_hides_no_trained_prompt_in_silence(space, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
+    data = save_rows(tmp_path / "rows.jsonl", [chat(f"question {n}", "yes") for n in range(3)])
+    common = {"model": space.target, "layers": "0,1,2"}
+    for day in (1, 2):
+        dated = {"chat_template": template, "template_date": f"2024-01-0{day}", "limit": day}
+        speccache.capture(data=data, out=tmp_path / str(day), **common, **dated)
+    speccache.capture(data=tmp_path / "1", out=tmp_path / "again", **common)
+    speccache.merge([tmp_path / "1", tmp_path / "2"], tmp_path / "both")
+    reports = {}
+    for name in ("again", "both"):
+        draft = tmp_path / f"{name}-draft"
+        space.train("eagle3", draft, cache=tmp_path / name, max_steps=0)
+        reports[name] = space.evaluate(draft, data=data, chat_template=template, max_new_tokens=2)
+    assert [answer["id"] for answer in reports["again"]["answers"]] == ["row-2", "row-3"]
+    assert not reports["again"]["warnings"]
+    assert "in part with another date" in reports["both"]["warnings"][0]
+    assert "another date" in space.replay(tmp_path / "again-draft", tmp_path / "2")["warnings"][0]
+
+
 def test_a_damaged_training_cache_gives_a_warning(space, scored, tmp_path):
     scored([chat("one", "1")], [chat("new") | {"id": "new"}])
     (shard,) = (tmp_path / "cache" / "shards").iterdir()
