@@ -49,8 +49,9 @@ class Replay:
         target_logits: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         manifest = cache.manifest
+        # In a copy of a merged cache, `generate` is a list if only some of the text was generated.
         generated = {
-            _as_policy(plan.identity) if plan.identity.get("generate") else None
+            _as_policy(plan.identity) if plan.identity.get("generate") is True else None
             for plan in manifest.plans
         }
         own = generated.pop() if len(generated) == 1 else None

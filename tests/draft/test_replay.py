@@ -151,3 +151,17 @@ def test_a_sampled_replay_has_the_mean_counts_of_decoding(space, trained, tmp_pa
     errors = np.sqrt((replayed.var(0) + decoded.var(0)) / runs)
     assert (abs(replayed.mean(0) - decoded.mean(0)) < 4 * errors).all()
     assert (decoded.mean(0)[:3] > 5 * errors[:3]).all(), "too few were accepted to tell"
+
+
+def test_a_copy_of_partly_generated_text_is_replayed_as_an_estimate(space, tmp_path):
+    policy = {"fields": "aux,last,topk", "layers": "0,1,2", "temperature": 0.7, "limit": 2}
+    parts = [
+        capture_answers(space, tmp_path / "own", split="train[48:]", max_new_tokens=8, **policy),
+        capture_answers(space, tmp_path / "given", split="train[50:]", generate=False, **policy),
+    ]
+    allow = ["generate", "max_new_tokens", "top_k", "temperature", "top_p"]
+    speccache.merge(parts, tmp_path / "merged", allow=allow)
+    speccache.convert(tmp_path / "merged", tmp_path / "copy")
+    space.train("eagle3", tmp_path / "draft", max_steps=0, layers="0,1,2")
+    merged, copy = (space.replay(tmp_path / "draft", tmp_path / n) for n in ("merged", "copy"))
+    assert not copy["exact"] and counts(copy) == counts(merged)
