@@ -112,9 +112,15 @@ def _record_conversations(job: Conversion, export: Export) -> None:
     conversations = job.dataset._conversations
     # A damaged turn that is not exported must not stop the export.
     with contextlib.suppress(DamagedCacheError):
-        is_needed = "loss_mask" not in export.keeps or any(
-            conversations.to_record(index) or CONVERSATION in job.reader.attributes(index)
-            for index in job.samples.tolist()
+        # Without their sources, equal ids of two sources would make one conversation.
+        joins = "ids" in export.keeps and "sources" not in export.keeps
+        is_needed = (
+            "loss_mask" not in export.keeps
+            or (joins and len(set(export.source.sources)) > 1)
+            or any(
+                conversations.to_record(index) or CONVERSATION in job.reader.attributes(index)
+                for index in job.samples.tolist()
+            )
         )
         if is_needed and export.samples == len(job.samples):
             hashes = conversations.hashes(job.samples)

@@ -91,7 +91,9 @@ def _line(job: Conversion, tokenizer: "Tokenizer | None", index: int) -> bytes:
     row |= {
         name: attributes[name] for name in ("finish_reason", CONVERSATION) if name in attributes
     }
-    row |= job.conversation_attribute(index)
+    # Even all of a cache's lines may be filtered, or joined with another's, before a capture.
+    with contextlib.suppress(DamagedCacheError):
+        row |= dataset._conversations.to_record(index)
     return json.dumps(row, ensure_ascii=False).encode() + b"\n"
 
 

@@ -16,7 +16,8 @@ from speccache.format.description import CONVERSATION
 from speccache.reading.reader import Reader
 
 _TURN = re.compile(r"(.*)#([0-9]{1,9})", re.DOTALL)
-_ROW_NUMBER = re.compile(r"row-[0-9]+")
+# Each merge may have put a capture's number in front.
+_ROW_NUMBER = re.compile(r"([0-9]+:)*row-[0-9]+")
 _HASH = re.compile(r"[0-9a-f]{16}")
 _TEXT_TOKENS = 256
 
@@ -43,7 +44,7 @@ class Conversations:
         rows = zip(reader.plan_numbers().tolist(), reader.sources(), reader.ids(), strict=True)
         for index, (plan, source, name) in enumerate(rows):
             stem, turn = split_id(name)
-            # Such a row is one sample. Its id repeats only in a copy of an older merged cache.
+            # Such a row is one sample. Its id can repeat where data of two caches was joined.
             scope = -1 - index if _ROW_NUMBER.fullmatch(name) else plan
             groups[scope, source, stem].append((turn, index))
         namesakes = Counter(key[1:] for key in groups)

@@ -1,5 +1,6 @@
 """What `convert` selects, what it counts, and that a sample keeps its side of a split."""
 
+import json
 import shutil
 
 import numpy as np
@@ -127,6 +128,30 @@ def test_later_turns_keep_their_side_without_the_first(captures, tmp_path, to):
     speccache.convert(captures / "merged", tmp_path / "later", min_tokens=11, **to)
     speccache.convert(tmp_path / "later", tmp_path / "again")
     for name in ("later", "again"):
+        assert_split_by_first_prompt(Dataset(tmp_path / name))
+
+
+def test_equal_ids_of_two_sources_keep_their_sides_in_an_export(tmp_path):
+    prompts = [
+        Prompt(str(n // 2), p.input_ids, p.loss_mask, source=f"source {n % 2}")
+        for n, p in enumerate(p for p in conversations(24) if "#" not in p.id)
+    ]
+    write_cache(tmp_path / "cache", prompts)
+    speccache.convert(tmp_path / "cache", tmp_path / "export", to="modelopt")
+    assert_split_by_first_prompt(Dataset(tmp_path / "export"))
+
+
+def test_joined_jsonl_files_keep_their_sides_also_after_a_merge(captures, tmp_path):
+    prompts = []
+    for name in "ab":
+        speccache.convert(captures / name, tmp_path / name, to="jsonl")
+        for row in map(json.loads, (tmp_path / name).read_text().splitlines()):
+            name, ids, mask = map(row.pop, ("id", "input_ids", "loss_mask"))
+            prompts.append(Prompt(name, np.array(ids), np.array(mask, bool), attributes=row))
+    write_cache(tmp_path / "joined", prompts)
+    write_cache(tmp_path / "other", conversations(1, seed=2))
+    speccache.merge([tmp_path / "joined", tmp_path / "other"], tmp_path / "merged")
+    for name in ("joined", "merged"):
         assert_split_by_first_prompt(Dataset(tmp_path / name))
 
 
