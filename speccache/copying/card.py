@@ -89,7 +89,8 @@ def _contents(manifest: Manifest) -> dict[str, str]:
 
 def _names(origin: str) -> Iterator[str]:
     """Leave out the folders of the author's machine, and keep a name like OWNER/MODEL."""
-    for name in filter(None, origin.split(", ")):
+    # A copy of a merged cache joins its captures' names with semicolons.
+    for name in filter(None, re.split("[,;] ", origin)):
         is_location = name.startswith(("/", "~", ".")) or "://" in name
         yield PurePosixPath(name).name if is_location else name
 

@@ -211,6 +211,13 @@ def test_the_card_states_the_manifest_and_its_text_stays_text(cache, out):
     assert rows["`aux_hidden`"] == "`bfloat16 [T, 2, 8]`; layers 0, 2"
 
 
+def test_the_card_names_all_data_of_a_converted_merge_and_no_folder(cache, out):
+    origin = {"data": "owner/chats; /home/someone/a.jsonl; /home/someone/b.jsonl"}
+    reseal(cache / "manifest.json", lambda members: members["plans"][0].update(origin=origin))
+    speccache.copy(cache, out, card=True)
+    assert "| Data | `owner/chats`, `a.jsonl`, `b.jsonl` |" in (out / "README.md").read_text()
+
+
 def test_an_edited_card_is_kept_and_travels_with_the_cache(cache, out, tmp_path):
     speccache.copy(cache, out)
     assert not (out / "README.md").exists()
