@@ -47,6 +47,12 @@ class AddedTopk:
         self._vocab_size = manifest.head.num_logits
         if manifest.tokenizer:
             self._vocab_size = min(self._vocab_size, manifest.tokenizer.size)
+        else:
+            reporter.warn(
+                "This cache does not record its tokenizer's size, so top-k is taken over all "
+                f"{self._vocab_size:,} rows of the head, including any vocabulary padding. To "
+                "leave that out, run `speccache capture` with the new cache as --data."
+            )
         dtype = self._states._outputs["last_hidden"].field.dtype
         self.fields: list[Field] = scorer.fields(manifest.target, dtype)
         if lossy := lossy_codecs(self._states):

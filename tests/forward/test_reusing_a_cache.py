@@ -14,6 +14,7 @@ from tests.support.caches import files_of, same_bits
 from tests.support.commands import run, run_json
 from tests.support.models import (
     TOKENIZER_SIZE,
+    VOCABULARY,
     conversations,
     load_model,
     save_model,
@@ -130,6 +131,17 @@ def test_topk_is_added_without_the_target(root, tmp_path):
         "from last_hidden"
         in run("convert", tmp_path / "policy", tmp_path / "x", "--top-k", 2, code=1).output
     )
+
+
+def test_topk_that_may_hold_vocabulary_padding_gives_a_warning(root, tmp_path):
+    speccache.convert(root / "cache", tmp_path / "theirs", to="modelopt")
+    options = {"model": root / "model", "top_k": 5, "topk_rows": "all"}
+    assert not speccache.convert(root / "cache", tmp_path / "ours", **options)["warnings"]
+    (warning,) = speccache.convert(tmp_path / "theirs", tmp_path / "out", **options)["warnings"]
+    assert f"all {VOCABULARY} rows" in warning
+    sample = Dataset(tmp_path / "out")[0]
+    best = load_model(root / "model")(sample["input_ids"][None]).logits[0].log_softmax(-1).topk(5)
+    assert torch.allclose(sample["topk_logprobs"], best.values, atol=1e-3)
 
 
 def test_a_repair_of_an_older_capture_adds_no_sources(root, tmp_path, monkeypatch):
