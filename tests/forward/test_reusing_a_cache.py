@@ -159,7 +159,7 @@ def test_a_repair_of_an_older_capture_adds_no_sources(root, tmp_path, monkeypatc
 def test_benchmark_takes_the_prompts_of_a_cache_at_a_url(root):
     url = "memory://reusing-a-cache/cache"
     speccache.convert(root / "cache", url)
-    server = SimpleNamespace(longest=512, model_problem=lambda target: None)
+    server = SimpleNamespace(longest=512, model_path=root / "model", model_problem=lambda _: None)
     given = {"data": [url], "model": root / "model", "trust_remote_code": False}
     prompts, _ = _read_prompts(given | {"template_options": []}, [server], speccache.Reporter())
     # In a generated sample, only the last answer is supervised.
