@@ -12,7 +12,7 @@ from speccache_draft.folder import RECORD, CachePlan, TrainingRecord, read_recor
 from speccache_draft.model import DraftModel
 from speccache_draft.ranks import choose_device
 from speccache_draft.settings import EvaluateSettings
-from speccache_draft.trained import load_draft, warn_of_changes
+from speccache_draft.trained import MAY_BE_SCORED, load_draft, warn_of_changes
 from speccache_draft.unseen import unseen_prompts
 from speccache_forward import load_target, make_producer
 from speccache_prompts import make_source
@@ -24,6 +24,7 @@ _REMEDIES = {
     "weights": "Check --model and --revision.",
     "chat_template": "Check --chat-template.",
     "template_options": "These prompts have its first capture's.",
+    "template_date": MAY_BE_SCORED,
 }
 
 
@@ -40,7 +41,7 @@ def evaluate(settings: EvaluateSettings, reporter: Reporter | None = None) -> di
     identity = {**recipe.identity, **source.identify(record.target_plan.identity if record else {})}
     if record:
         warn_of_changes(record, identity, _REMEDIES, reporter)
-    prompts = unseen_prompts(source, identity["data"], record, settings.limit, reporter)
+    prompts = unseen_prompts(source, identity, record, settings.limit, reporter)
 
     model, layers = load_target(capture)
     embedding = model.get_input_embeddings().weight

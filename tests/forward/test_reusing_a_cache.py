@@ -14,6 +14,7 @@ from tests.support.caches import files_of, same_bits
 from tests.support.commands import run, run_json
 from tests.support.models import (
     TOKENIZER_SIZE,
+    VOCABULARY,
     conversations,
     load_model,
     save_model,
@@ -132,6 +133,17 @@ def test_topk_is_added_without_the_target(root, tmp_path):
     )
 
 
+def test_topk_that_may_hold_vocabulary_padding_gives_a_warning(root, tmp_path):
+    speccache.convert(root / "cache", tmp_path / "theirs", to="modelopt")
+    options = {"model": root / "model", "top_k": 5, "topk_rows": "all"}
+    assert not speccache.convert(root / "cache", tmp_path / "ours", **options)["warnings"]
+    (warning,) = speccache.convert(tmp_path / "theirs", tmp_path / "out", **options)["warnings"]
+    assert f"all {VOCABULARY} rows" in warning
+    sample = Dataset(tmp_path / "out")[0]
+    best = load_model(root / "model")(sample["input_ids"][None]).logits[0].log_softmax(-1).topk(5)
+    assert torch.allclose(sample["topk_logprobs"], best.values, atol=1e-3)
+
+
 def test_a_repair_of_an_older_capture_adds_no_sources(root, tmp_path, monkeypatch):
     files = [save_rows(tmp_path / f"{n}.jsonl", conversations(2, seed=n)) for n in (1, 2)]
     with monkeypatch.context() as patch:
@@ -147,7 +159,7 @@ def test_a_repair_of_an_older_capture_adds_no_sources(root, tmp_path, monkeypatc
 def test_benchmark_takes_the_prompts_of_a_cache_at_a_url(root):
     url = "memory://reusing-a-cache/cache"
     speccache.convert(root / "cache", url)
-    server = SimpleNamespace(longest=512, model_problem=lambda target: None)
+    server = SimpleNamespace(longest=512, model_path=root / "model", model_problem=lambda _: None)
     given = {"data": [url], "model": root / "model", "trust_remote_code": False}
     prompts, _ = _read_prompts(given | {"template_options": []}, [server], speccache.Reporter())
     # In a generated sample, only the last answer is supervised.
