@@ -79,7 +79,7 @@ def _attend_per_sample(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     boundaries, rows = pack
     if rows is not None:
-        # The queries too: the kernel then sees a single sample's shapes, and gives its bits.
+        # The queries too: the kernel then sees a single sample's shapes, and rounds as for one.
         query, key, value = (
             states.transpose(1, 2).index_select(1, rows.of_token).transpose(1, 2)
             for states in (query, key, value)

@@ -194,7 +194,9 @@ def test_a_shared_prefix_is_computed_once_and_keeps_its_bits(
     tmp_path, monkeypatch, model_type, stream_layers
 ):
     system = list(range(3, 23))
-    samples = [[*system, 5, 6, 7], [9, *system], [*system, 5, 8], system[:9], [*system, 5, 6, 7]]
+    # Those that share are of one length, since on some CPUs attention's rounding depends on it.
+    samples = [[*system, 5, 6, 7], [9, *system], [*system, 5, 8, 4], [*system[:9], *range(30, 44)]]
+    samples.append(samples[0])
     data = [{"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in samples]
     folder, final_state, rows = save_model(tmp_path / "model", model_type), Runner.final_state, []
 
@@ -210,6 +212,17 @@ def test_a_shared_prefix_is_computed_once_and_keeps_its_bits(
     assert_equals_the_forward(tmp_path / "shared", load_model(folder), [0, 2])
     single = speccache.capture(out=tmp_path / "single", engine_options={"pack": False}, **options)
     assert shared.digest == single.digest
+
+
+def test_a_prefix_has_the_bits_of_the_first_sample_that_holds_it(tmp_path):
+    samples = [list(range(3, 26)), list(range(3, 12))]
+    data = [{"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in samples]
+    folder, rows = save_model(tmp_path / "model"), save_rows(tmp_path / "rows.jsonl", data)
+    speccache.capture(model=folder, data=rows, out=tmp_path / "cache", fields="last", device="cpu")
+    with torch.no_grad():
+        expected = load_model(folder).model(torch.tensor(samples[:1])).last_hidden_state[0]
+    whole, prefix = (sample["last_hidden"] for sample in Dataset(tmp_path / "cache"))
+    assert same_bits(whole, expected) and same_bits(prefix, expected[:9])
 
 
 def test_a_prefix_longer_than_a_pack_is_still_shared_within_bounds():
