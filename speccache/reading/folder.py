@@ -156,9 +156,9 @@ def require_cache(store: Store) -> None:
         raise NotACacheError(f"{store.name} is a file. Give the cache's folder.")
     if not any(map(paths.RUN_NAME.fullmatch, store.names(paths.RUNS))):
         raise NotACacheError(
-            f"{store.name} is not a speccache cache, and is not recognised as another tool's: "
-            "it has no manifest.json or plan.json of this format. Give the folder that --out "
-            "named. If another tool wrote it, see `speccache convert --help`."
+            f"{store.name} is not a speccache cache, and is not recognised as another kind that "
+            "can be used here: it has no manifest.json or plan.json of this format. Give the "
+            "folder that --out named. If another tool wrote it, see `speccache convert --help`."
         )
 
 

@@ -79,6 +79,13 @@ def test_another_tokenizer_and_mask_settings_are_refused(root, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("pattern", ["caches", "caches/*"])
+def test_a_folder_of_caches_is_refused_by_name(root, tmp_path, pattern):
+    shutil.copytree(root / "cache", tmp_path / "caches/first")
+    with pytest.raises(UsageError, match=r"includes the cache .*first.*a --data of its own"):
+        speccache.capture(model=root / "model", data=tmp_path / pattern, out=tmp_path / "out")
+
+
 def test_evaluate_takes_a_caches_prompts(root):
     words = ("evaluate", "--draft", root / "model", "--model", root / "model", "--limit", 2)
     answers = [

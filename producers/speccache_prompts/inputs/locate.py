@@ -99,6 +99,12 @@ def _files(path: Path, cache: Path, warnings: list[str]) -> list[DataFile]:
             f"--data {path}: no such file or folder. Check the path; for a data set on the hub, "
             "give its name and --split."
         )
+    for file in sorted(candidates):
+        if file.name == "manifest.json" and CacheInput.at(str(file.parent)):
+            raise UsageError(
+                f"--data {path} includes the cache {file.parent}, whose files are not rows. Name "
+                "each cache with a --data of its own, or move it out of the data."
+            )
     names = sorted(
         {file.relative_to(root) for file in candidates if not _NOT_DATA.fullmatch(file.name)}
     )
