@@ -69,7 +69,7 @@ def test_what_the_files_do_not_say_is_asked_for(name, declared, words, tmp_path)
 
 def test_modelopts_script_decides_the_side_of_the_norm(tmp_path):
     _, theirs = write_peers(tmp_path, "modelopt")
-    for path in theirs.iterdir():
+    for path in theirs.glob("*.pt"):
         edit_torch_file(path, lambda members: members.pop("hidden_states_prenorm"))
     torch.save(torch.arange(4), theirs / "d2t.pt")
     with pytest.raises(UsageError, match=r"--from modelopt .*--from modelopt-vllm"):
