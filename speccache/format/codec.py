@@ -12,12 +12,17 @@ CODECS = ("raw", "lossless", "int8", "compact")
 DEFAULT_ERROR = 0.01
 #: Values that share a step under `int8`.
 INT8_GROUP = 64
+#: What `compact:draft` stands for. A cache records these errors, and not the preset's name.
+DRAFT_ERRORS = "aux=30%,last=5%"
 _LEAST_ERROR, _MOST_ERROR = 0.002, 0.1
+# Each key of `compact:aux=30%,last=5%`, with its name in `settings` and its largest error.
+_KEYS = {"aux": ("aux_error", 1.0), "last": ("error", _MOST_ERROR)}
 #: The key of an identity that lists the lossy codecs of the caches that it was converted from.
 EARLIER_CODECS = "earlier_codecs"
 CODEC_HELP = (
     "raw (the default) or lossless; or, lossy, int8 or compact. compact:2% sets its row error, "
-    f"which is otherwise {DEFAULT_ERROR:.0%}."
+    f"which is otherwise {DEFAULT_ERROR:.0%}, and compact:aux=30%,last=5% one for each field. "
+    f"compact:draft, for training drafts, is compact:{DRAFT_ERRORS}."
 )
 
 
@@ -29,7 +34,7 @@ class Codec(Model):
 
     @staticmethod
     def parse(text: "str | Codec") -> "Codec":
-        """Read a name, or `compact:` and a row error as a percentage or a fraction."""
+        """Read a name, or `compact:` and a row error, an error for each field, or `draft`."""
         name, colon, setting = (part.strip() for part in str(text).lower().partition(":"))
         if name not in CODECS:
             raise UsageError(f"{text!r} is no codec. Give one of {', '.join(CODECS)}.")
@@ -37,17 +42,11 @@ class Codec(Model):
             if colon:
                 raise UsageError(f"{name} has no setting. Only compact does, as in compact:2%.")
             return Codec(name=name)
-        try:
-            number = float(setting.removesuffix("%")) if colon else DEFAULT_ERROR
-        except ValueError:
-            number = math.nan
-        error = round(number / 100 if setting.endswith("%") else number, 6)
-        if not _LEAST_ERROR <= error <= _MOST_ERROR:
-            raise UsageError(
-                f"compact takes a row error from {_LEAST_ERROR:.1%} to {_MOST_ERROR:.0%}, not "
-                f"{setting!r}. Write it like compact:2% or compact:0.02."
-            )
-        return Codec(name=name, settings={"error": error})
+        if setting == "draft" or "=" in setting:
+            errors = _parse_fields(DRAFT_ERRORS if setting == "draft" else setting)
+        else:
+            errors = {"error": _parse_error(setting) if colon else DEFAULT_ERROR}
+        return Codec(name=name, settings={**errors})
 
     @property
     def lossy(self) -> bool:
@@ -55,13 +54,61 @@ class Codec(Model):
 
     @property
     def error(self) -> float:
-        """The row error that `compact` aims at. A reader does not need it."""
-        error = self.settings.get("error")
-        return error if isinstance(error, float) else DEFAULT_ERROR
+        """The row error that `compact` aims at in every field that has none of its own."""
+        return self._setting("error", DEFAULT_ERROR)
+
+    def error_of(self, name: str) -> float:
+        """Return the row error that `compact` aims at in a hidden field, or in one of its columns.
+
+        `last_hidden_prenorm` has the error of `last_hidden`, since logits are made from it too.
+        """
+        is_aux = name.partition(".")[0] == "aux_hidden"
+        return self._setting("aux_error", self.error) if is_aux else self.error
+
+    def _setting(self, name: str, default: float) -> float:
+        value = self.settings.get(name)
+        return value if isinstance(value, float) else default
 
     def __str__(self) -> str:
         """The spelling that `parse` and `--codec` take."""
+        if (aux := self.error_of("aux_hidden")) != self.error:
+            return f"{self.name}:aux={100 * aux:g}%,last={100 * self.error:g}%"
         return self.name if self.error == DEFAULT_ERROR else f"{self.name}:{100 * self.error:g}%"
+
+
+def _parse_fields(setting: str) -> dict[str, float]:
+    """A field that is not named keeps the default error. Equal meanings give equal settings."""
+    given: dict[str, float] = {}
+    for item in setting.split(","):
+        key, _, value = (part.strip() for part in item.partition("="))
+        if key not in _KEYS:
+            raise UsageError(
+                f"compact has no setting {key!r}. It takes aux= for aux_hidden, and last= for both "
+                "last_hidden and last_hidden_prenorm, as in compact:aux=30%,last=5%."
+            )
+        name, most = _KEYS[key]
+        if name in given:
+            raise UsageError(f"compact:{setting} gives {key} twice. Give it once.")
+        given[name] = _parse_error(value, f"{key}=", most)
+    error, aux = given.get("error", DEFAULT_ERROR), given.get("aux_error", DEFAULT_ERROR)
+    return {"error": error} if aux == error else {"error": error, "aux_error": aux}
+
+
+def _parse_error(text: str, key: str = "", most: float = _MOST_ERROR) -> float:
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    error = round(number / 100 if text.endswith("%") else number, 6)
+    # A larger error needs its sign, since aux=0.5 may as well mean 0.5% as 50%.
+    if not _LEAST_ERROR <= error <= (most if text.endswith("%") else _MOST_ERROR):
+        ways = f"compact:{key}2%" if key else "compact:2% or compact:0.02"
+        others = "" if key else " For the aux layers to err more, give compact:aux=30%,last=5%."
+        raise UsageError(
+            f"compact{':' if key else ''}{key} takes a row error from {_LEAST_ERROR:.1%} to "
+            f"{most:.0%}, not {text!r}. Write it like {ways}.{others}"
+        )
+    return error
 
 
 class RowError(Model):

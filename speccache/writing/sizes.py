@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from speccache.format.arrow import ALIGNMENT, shard_schema
 from speccache.format.codec import INT8_GROUP, Codec
-from speccache.format.fields import Column, count_parts
+from speccache.format.fields import Column, Field, count_parts
 from speccache.format.hashing import PIECE_TOKENS
 from speccache.format.limits import MAX_BATCH_TOKENS
 from speccache.writing.shard_writer import record_batch
@@ -55,7 +55,7 @@ class SizeModel:
         saved = 0.0
         for column in self._columns:
             if column.hidden and codec.name != "raw":
-                coded = column.field.width * _bits(codec, column.field.dtype) / 8
+                coded = column.field.width * _bits(codec, column.field) / 8
                 saved += column.token_bytes - coded * (1 - repeated)
         return int(saved * tokens)
 
@@ -98,10 +98,10 @@ class SizeModel:
         return 2 * shardless_plan_bytes + _INDEX_FILE
 
 
-def _bits(codec: Codec, dtype: str) -> float:
+def _bits(codec: Codec, field: Field) -> float:
     if codec.name == "compact":
-        return _COMPACT_BITS_AT_ONE_PERCENT - math.log2(codec.error / 0.01)
-    return _INT8_BITS if codec.name == "int8" else _LOSSLESS_BITS[dtype]
+        return max(_COMPACT_BITS_AT_ONE_PERCENT - math.log2(codec.error_of(field.name) / 0.01), 1.3)
+    return _INT8_BITS if codec.name == "int8" else _LOSSLESS_BITS[field.dtype]
 
 
 def _digits(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
