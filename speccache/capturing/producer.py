@@ -68,6 +68,10 @@ class Producer(ABC):
         self.load()
         return self.head()
 
+    def useful_share(self) -> float:
+        """Return the share of the time in `forward` so far that was not a wait for other ranks."""
+        return 1.0
+
     def finish(self) -> None:  # noqa: B027
         """Called after this rank's last batch. A collective producer serves the others here."""
 

@@ -23,6 +23,7 @@ class Recipe:
         head_bytes: The size of the embedding, norm and head, or 0 if the cache gets none.
         environment: Hardware and library versions. A resume under others warns.
         forward_tokens: The most tokens in a batch of several prompts.
+        pack_tokens: The tokens that fill one forward. Shards then hold a multiple by default.
         warnings: What the user should know before the capture.
         server_command: What starts the server that this capture needs. The dry run shows it.
     """
@@ -38,6 +39,7 @@ class Recipe:
     forward_tokens: int = 4096
     warnings: Sequence[str] = ()
     server_command: str | None = None
+    pack_tokens: int = 0
 
     def stored_fields(self) -> tuple[Field, ...]:
         """Return all of the cache's fields, the implied ones included."""
