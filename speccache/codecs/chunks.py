@@ -3,17 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs import exact
+from speccache.codecs.stages import ParsedChunk, Quantised
 from speccache.format.codec import Codec, RowError
 from speccache.format.fields import Column
-
-if TYPE_CHECKING:
-    from speccache.codecs.hidden import ParsedChunk
+from speccache.format.hashing import Bytes
 
 #: A chunk's rows by column. A lossy codec overwrites them with what a reader will get.
 Values = Mapping[str, NDArray[Any]]
@@ -29,7 +28,7 @@ _FORWARD_ERRORS = {"bfloat16": (0.025, 0.07), "float16": (0.003, 0.009), "float3
 @dataclass(frozen=True)
 class Encoded:
     #: For each part its block, or None where the earlier chunk's serves.
-    blocks: list[bytes | None]
+    blocks: list[Bytes | None]
     errors: dict[str, RowError]
 
 
@@ -38,10 +37,11 @@ class ChunkEncoder:
     codec: Codec
     columns: Sequence[Column]
 
-    def encode(self, values: Values) -> Encoded:
-        blocks: list[bytes | None] = []
+    def encode(self, values: Values, quantised: Quantised | None = None) -> Encoded:
+        """With `quantised`, the hidden columns of `values` are only written, and never read."""
+        blocks: list[Bytes | None] = []
         errors = {}
-        chunk: ParsedChunk | None = None
+        slot, latest = 0, None
         for column in self.columns:
             rows = values[column.name]
             if not column.hidden:
@@ -49,18 +49,20 @@ class ChunkEncoder:
                 continue
             from speccache.codecs import hidden
 
-            base = chunk if column.base else None
-            block = hidden.encode(self.codec, column.field, rows, base)
-            blocks.append(block.ljust(column.least_block_bytes(len(rows)), b"\0"))
-            if self.codec.lossy:
-                chunk, decoded = self._decode(column, rows, block, base)
-                errors[column.name] = _measure(column, rows, decoded)
-                rows[...] = decoded
+            base = latest if column.base else None
+            if quantised is None:
+                block = hidden.encode(self.codec, column, rows, base)
+            else:
+                block = hidden.pack(self.codec, column, quantised, slot, rows, base)
+            slot, latest = slot + 1, block.base
+            blocks.append(_padded(column, len(rows), block.data))
+            if block.errors is not None:
+                errors[column.name] = _summary(block.errors)
         return Encoded(blocks, errors)
 
-    def share(self, values: Values, earlier: Sequence[bytes]) -> Encoded | None:
+    def share(self, values: Values, earlier: Sequence[Bytes]) -> Encoded | None:
         """Return None unless the earlier chunk's hidden states can stand for these."""
-        blocks: list[bytes | None] = []
+        blocks: list[Bytes | None] = []
         errors, shared = {}, {}
         chunk: ParsedChunk | None = None
         for column in self.columns:
@@ -90,15 +92,15 @@ class ChunkEncoder:
         mean, most = math.hypot(mean, _SHARED_MEAN * error), math.hypot(most, _SHARED_MAX * error)
         return found.mean <= mean and found.max <= most
 
-    def _exact_blocks(self, column: Column, values: Values) -> list[bytes]:
+    def _exact_blocks(self, column: Column, values: Values) -> list[Bytes]:
         rows = values[column.name]
         filled = values["topk_logprobs"] > -np.inf if column.ragged else None
         first, *rest = exact.encode(column, rows, filled)
-        return [first.ljust(column.least_block_bytes(len(rows)), b"\0"), *rest]
+        return [_padded(column, len(rows), first), *rest]
 
     def _decode(
-        self, column: Column, like: NDArray[Any], block: bytes, base: "ParsedChunk | None"
-    ) -> tuple["ParsedChunk", NDArray[Any]]:
+        self, column: Column, like: NDArray[Any], block: Bytes, base: ParsedChunk | None
+    ) -> tuple[ParsedChunk, NDArray[Any]]:
         from speccache.codecs import hidden
 
         chunk = hidden.parse(self.codec.name, column.field, len(like), block, base)
@@ -110,7 +112,15 @@ class ChunkEncoder:
 def _measure(column: Column, given: NDArray[Any], decoded: NDArray[Any]) -> RowError:
     from speccache.codecs.rows import row_errors
 
-    errors = row_errors(column.field, given, decoded)
+    return _summary(row_errors(column.field, given, decoded))
+
+
+def _summary(errors: NDArray[np.float64]) -> RowError:
     return RowError.model_construct(
         rows=len(errors), mean=float(errors.mean()), max=float(errors.max())
     )
+
+
+def _padded(column: Column, tokens: int, block: Bytes) -> Bytes:
+    least = column.least_block_bytes(tokens)
+    return block if len(block) >= least else bytes(block).ljust(least, b"\0")

@@ -7,6 +7,9 @@ import torch
 
 import speccache
 from speccache import Prompt
+from speccache.codecs.hidden import encode as encode_block
+from speccache.format.codec import Codec
+from speccache.format.fields import columns_of
 from tests.support.caches import VOCABULARY, hidden, make_values, write_cache
 
 WIDTH = 100
@@ -26,6 +29,12 @@ def states(token_ids, width=WIDTH, columns=3):
         noise = np.random.default_rng(prefix).normal(size=(columns, width)).cumsum(0)
         rows.append(means + spreads * (embedding[token] + noise / 2))
     return torch.from_numpy(np.array(rows, np.float32))
+
+
+def encode(codec, field, values):
+    """The block of one chunk in a field's first column."""
+    column = next(iter(columns_of([field]).values()))
+    return bytes(encode_block(Codec.parse(codec), column, values.copy()).data)
 
 
 def prompt(name, token_ids):

@@ -13,12 +13,11 @@ from speccache.codecs import exact, hidden
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockError, BlockReader, pack
 from speccache.errors import DamagedFileError
-from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.reading.cache import Cache
 from speccache.reading.shard import ShardReader
 from speccache.reading.tensors import to_storage_dtype
-from tests.codecs.helpers import CODED, WIDTH, read, states, write
+from tests.codecs.helpers import CODED, WIDTH, encode, read, states, write
 from tests.support.caches import make_prompts, topk
 
 FIELD, TOKENS = Field(name="last_hidden", dtype="bfloat16", shape=(WIDTH,)), 40
@@ -27,7 +26,7 @@ FIELD, TOKENS = Field(name="last_hidden", dtype="bfloat16", shape=(WIDTH,)), 40
 def block_of(codec):
     rows = states(np.arange(TOKENS) % 7)[:, 0]
     rows[0, 3], rows[5, 9] = 26_000, 40
-    return hidden.encode(Codec.parse(codec), FIELD, to_storage_dtype(FIELD, rows), None)
+    return encode(codec, FIELD, to_storage_dtype(FIELD, rows))
 
 
 @pytest.mark.parametrize("codec", CODED)

@@ -14,7 +14,7 @@ from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.format.values import find_invalid_value, to_float32
 from speccache.reading.tensors import to_storage_dtype
-from tests.codecs.helpers import CODED, ERRORS, read, row_errors, shard_bytes, states, write
+from tests.codecs.helpers import CODED, ERRORS, encode, read, row_errors, shard_bytes, states, write
 from tests.support.caches import make_prompts, same_bits, topk
 
 DTYPES = ["bfloat16", "float16", "float32"]
@@ -23,7 +23,7 @@ LOSSY = ["int8", "compact"]
 
 def round_trip(codec, field, values):
     codec = Codec.parse(codec)
-    block = hidden.encode(codec, field, values, None)
+    block = encode(codec, field, values)
     decoded = np.empty_like(values)
     hidden.parse(codec.name, field, len(values), block, None).write(0, decoded)
     return decoded
@@ -134,7 +134,7 @@ def test_int8_keeps_its_rate_among_rows_of_zeros(zeros):
     field = Field(name="aux_hidden", dtype="bfloat16", shape=(100,), layers=(-1,))
     values = to_storage_dtype(field, states(range(50))[:, 0].repeat(4, 1))
     values[:zeros] = 0
-    assert len(hidden.encode(Codec.parse("int8"), field, values, None)) < 1.15 * values.size
+    assert len(encode("int8", field, values)) < 1.15 * values.size
     assert not round_trip("int8", field, values)[:zeros].any()
 
 
