@@ -21,6 +21,8 @@ _INT8_ERROR = 0.005
 # Under a lossy codec, a shared block's mean and largest row error may be these multiples of the
 # codec's own.
 _SHARED_MEAN, _SHARED_MAX = 1.5, 4
+# Only this much of the error is multiplied, or a coarse codec would share states that differ.
+_MOST_SLACK = 0.1
 # The error that rounding leaves between forwards of one prefix in different batches is added.
 _FORWARD_ERRORS = {"bfloat16": (0.025, 0.07), "float16": (0.003, 0.009), "float32": (0, 0)}
 
@@ -86,10 +88,12 @@ class ChunkEncoder:
         return Encoded(blocks, errors)
 
     def _may_share(self, column: Column, found: RowError) -> bool:
-        error = self.codec.error if self.codec.name == "compact" else _INT8_ERROR
+        error = self.codec.error_of(column.name) if self.codec.name == "compact" else _INT8_ERROR
         # A user who asks for less error than int8's gets no allowance for another forward's.
         mean, most = _FORWARD_ERRORS[column.field.dtype] if error >= _INT8_ERROR else (0, 0)
-        mean, most = math.hypot(mean, _SHARED_MEAN * error), math.hypot(most, _SHARED_MAX * error)
+        slack = min(error, _MOST_SLACK)
+        mean = math.hypot(mean, _SHARED_MEAN * slack + (error - slack))
+        most = math.hypot(most, _SHARED_MAX * slack + (error - slack))
         return found.mean <= mean and found.max <= most
 
     def _exact_blocks(self, column: Column, values: Values) -> list[Bytes]:

@@ -28,7 +28,8 @@ _PARSERS: dict[str, Callable[[Field, int, BlockReader, ParsedChunk | None], Pars
 def _decoding_again(codec: Codec, column: Column, values: NDArray[Any], base: Any) -> EncodedBlock:
     field = column.field
     if codec.name == "compact":
-        block = compact.encode(field, values, codec.error, base.levels if base else None)
+        error = codec.error_of(field.name)
+        block = compact.encode(field, values, error, base.levels if base else None)
     else:
         block = int8.encode(field, values)
     chunk, given = parse(codec.name, field, len(values), block, base), values.copy()
