@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -20,6 +20,9 @@ class Reporter:
 
     def progress(self, stage: str, done: int, total: int | None, unit: str) -> None:
         """Called often, from any thread. `total` is None while it is unknown."""
+
+    def time_spent(self, seconds: Mapping[str, float]) -> None:
+        """Called before a capture's `progress`, with rank 0's time in the forward and each wait."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,16 @@ def format_bytes(count: float) -> str:
             break
         count /= 1000
     return f"{count:,.0f} B" if unit == "B" else f"{count:,.1f} {unit}"
+
+
+def format_shares(seconds: Mapping[str, float]) -> str:
+    """Give the forward's share of a rank's time, and then those of the waits that are notable."""
+    total = sum(seconds.values()) or 1
+    return ", ".join(
+        f"{'other ranks' if name == 'ranks' else name} {part / total:.0%}"
+        for name, part in seconds.items()
+        if name == "forward" or part / total > 0.005
+    )
 
 
 def format_count(count: int, noun: str) -> str:

@@ -1,12 +1,13 @@
 """Counts the usable CPU cores, and starts threads safely under resource limits and forks."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -17,6 +18,8 @@ from speccache.errors import MORE_MEMORY, ResourceError
 Result = TypeVar("Result")
 
 _SPARE_BYTES = 96 << 20
+# Work on fewer bytes takes less time than handing it to a thread.
+LEAST_THREADED_BYTES = 64 << 10
 _OWN_CGROUPS, _CGROUP_MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -24,6 +27,19 @@ def available_cores() -> int:
     """Return how many CPU cores this process may use, given its affinity and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *_cgroup_core_limits()])
+
+
+def rank_cores(local_ranks: int) -> int:
+    """Return one rank's share of the cores, on a node with so many ranks.
+
+    A launcher may bind each rank to cores of its own, so the affinity itself is not divided.
+    """
+    node = os.cpu_count() or 1
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # All of a node's ranks run within the cores of torchrun, their parent.
+        with contextlib.suppress(OSError, AttributeError):
+            node = len(os.sched_getaffinity(os.getppid()))
+    return min(available_cores(), math.ceil(min([node, *_cgroup_core_limits()]) / local_ranks))
 
 
 def _cgroup_core_limits() -> Iterator[int]:
@@ -76,6 +92,34 @@ class ThreadPool(ThreadPoolExecutor):
     def submit(self, job: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
         with starting_threads():
             return super().submit(job, *args, **kwargs)
+
+    def run(self, size: int, job: Callable[..., Result], /, *args: Any) -> Future[Result]:
+        """Submit a job on so many bytes, or run a small one at once."""
+        if size >= LEAST_THREADED_BYTES:
+            return self.submit(job, *args)
+        return when_done([], lambda: job(*args))
+
+
+def when_done(futures: Sequence[Future[Any]], job: Callable[[], Result]) -> Future[Result]:
+    """Run a job in the thread that ends the last of these futures, so that none waits for them."""
+    result: Future[Result] = Future()
+    # One more for this thread, since there may be no futures.
+    ended, last = itertools.count(), len(futures)
+    # A future keeps its callbacks, which must not keep the job and its result alive.
+    held = [(job, result)]
+
+    def count_one(_: object = None) -> None:
+        if next(ended) == last:
+            job, result = held.pop()
+            try:
+                result.set_result(job())
+            except BaseException as error:
+                result.set_exception(error)
+
+    for future in futures:
+        future.add_done_callback(count_one)
+    count_one()
+    return result
 
 
 def renew_property_locks() -> None:

@@ -26,6 +26,7 @@ from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
 from speccache.writing.shared_hashes import sharing_hashes
+from speccache.writing.timing import summarise
 from speccache.writing.writer import Writer
 
 
@@ -42,6 +43,8 @@ class Capture:
     ) -> None:
         self._reporter = reporter or Reporter()
         self._rewrite = rewrite
+        #: Where this rank's time went, once it has computed something.
+        self._time: dict[str, Any] | None = None
         settings = settings.with_sampling_defaults()
         make_producer = load_plugin(PRODUCERS, settings.engine, "--engine")
         make_source = make_source or load_plugin(
@@ -85,6 +88,7 @@ class Capture:
         with _sharing_hashes(self.settings), writer:
             if writer.job_has_work if self._producer.collective else writer.has_work:
                 produce(self._producer, writer, self._reporter)
+        self._time = summarise(writer._timeline.seconds())
         return writer
 
     def _check_producer(self) -> None:
@@ -132,7 +136,8 @@ def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:
         else:
             for batch in writer.batches():
                 _write_batch(producer, writer, batch)
-        producer.finish()
+        with writer._timeline.pause("ranks") if producer.collective else contextlib.nullcontext():
+            producer.finish()
     finally:
         producer.close()
 
@@ -148,7 +153,8 @@ def _sharing_hashes(settings: CaptureSettings) -> contextlib.AbstractContextMana
     return contextlib.nullcontext() if settings.dry_run else sharing_hashes(settings.out)
 
 
-def _write(writer: Writer, prompt: Prompt, values: Any) -> None:
+def _write(producer: Producer, writer: Writer, prompt: Prompt, values: Any) -> None:
+    writer._timeline.useful_share = producer.useful_share()
     if isinstance(values, Reject):
         writer.reject(prompt, values.reason, values.detail)
     else:
@@ -176,7 +182,7 @@ def _write_stream(producer: Producer, writer: Writer) -> None:
             if not due:
                 name = type(producer).__name__
                 raise CaptureError(f"{name}.stream gave more results than prompts.")
-            _write(writer, due.popleft(), values)
+            _write(producer, writer, due.popleft(), values)
 
 
 def _write_batch(producer: Producer, writer: Writer, batch: Sequence[Prompt]) -> None:
@@ -184,7 +190,7 @@ def _write_batch(producer: Producer, writer: Writer, batch: Sequence[Prompt]) ->
     for count, values in enumerate(producer.forward(batch), 1):
         if count > len(batch):
             break
-        _write(writer, batch[count - 1], values)
+        _write(producer, writer, batch[count - 1], values)
     if count != len(batch):
         raise CaptureError(
             f"{type(producer).__name__}.forward gave "

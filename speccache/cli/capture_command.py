@@ -15,6 +15,7 @@ from speccache.format.codec import CODEC_HELP
 from speccache.storage import open_store
 from speccache.writing.preflight import Preflight
 from speccache.writing.ranks import Rank
+from speccache.writing.timing import summary_rows
 
 _INTERRUPTED = "Interrupted. What was published is safe: run the same command again to resume."
 
@@ -168,6 +169,6 @@ def capture(
                 terminal.warn(warning)
             report |= {"dry_run": False, "settings": effective}
             report["unchecked_resumed_shards"] = unchecked_shards
-            terminal.result(
-                report, views.table(f"{settings.out}: complete", views.cache_rows(report))
-            )
+            report["time"] = job._time
+            rows = views.cache_rows(report) | summary_rows(job._time)
+            terminal.result(report, views.table(f"{settings.out}: complete", rows))

@@ -1,6 +1,7 @@
 """Progress as a bar on a terminal, and as a plain line now and then in a log."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
 
@@ -10,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from speccache.reporting import format_bytes
+from speccache.reporting import format_bytes, format_shares
 
 _LOG_SECONDS = 15.0
 # Work that ends sooner than this needs no line in a log.
@@ -27,6 +28,8 @@ class _Stage:
     head_start: int
     done: int
     total: int | None
+    #: Where the time goes, in a capture.
+    shares: str = ""
 
     def figures(self, now: float) -> str:
         def amount(count: float) -> str:
@@ -44,7 +47,7 @@ class _Stage:
             if self.total:
                 minutes, seconds = divmod(round((self.total - self.done) / rate), 60)
                 parts.append(f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left")
-        return ", ".join(parts)
+        return ", ".join(parts) + (f" ({self.shares})" if self.shares else "")
 
 
 class ProgressDisplay:
@@ -54,18 +57,23 @@ class ProgressDisplay:
         self._stage: _Stage | None = None
         self._live: Live | None = None
         self._next_line = 0.0
+        self._shares = ""
+
+    def show_time(self, seconds: Mapping[str, float]) -> None:
+        """Show these with the next update."""
+        self._shares = format_shares(seconds)
 
     def update(self, name: str, done: int, total: int | None, unit: str) -> None:
         now = monotonic()
         with self._lock:
-            stage = self._stage
+            stage, shares, self._shares = self._stage, self._shares, ""
             if stage is None or stage.name != name or done < stage.done:
                 self._end_bar()
                 self._stage = stage = _Stage(name, unit, now, done, done, total)
                 self._next_line = now + _SILENT_SECONDS
             elif done == stage.done == total:
                 return
-            stage.done, stage.total = done, total
+            stage.done, stage.total, stage.shares = done, total, shares
             if self._console.is_interactive:
                 if done == total:
                     self._end_bar()

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Annotated, Any, Self, TextIO, cast
 
@@ -99,6 +99,9 @@ class Terminal(Reporter):
     def progress(self, stage: str, done: int, total: int | None, unit: str) -> None:
         if not self.quiet:
             self._progress.update(stage, done, total, unit)
+
+    def time_spent(self, seconds: Mapping[str, float]) -> None:
+        self._progress.show_time(seconds)
 
     def result(self, report: dict[str, Any], lines: Iterable[str | Text]) -> None:
         self._progress.close()

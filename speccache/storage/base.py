@@ -16,6 +16,7 @@ import xxhash
 from speccache.errors import DamagedFileError
 from speccache.format import paths
 from speccache.format.model import FileEntry
+from speccache.storage.appending import Appender
 from speccache.storage.file import File, LocalFile
 
 #: How a file came from another cache. A clone shares blocks until one side changes.
@@ -60,6 +61,10 @@ class Store(ABC):
     @abstractmethod
     def write_refusal(self, largest_file: int) -> str | None:
         """Say why files of up to this size could not be published, without writing any."""
+
+    def staging_room(self) -> int | None:
+        """Return the free bytes where files are staged, unless they are published in place."""
+        return None
 
     @abstractmethod
     def stage(self, path: str) -> "StagedFile": ...
@@ -141,6 +146,20 @@ class StagedFile(ABC):
         self.stream: BinaryIO = open(  # noqa: SIM115
             self.location, "x+b", opener=lambda name, flags: os.open(name, flags, mode)
         )
+        self._appender: Appender | None = None
+
+    def appender(self, *, cached: bool) -> Appender:
+        """Return what writes a large file, in place of `stream`. `cached` if it is read soon."""
+        self._appender = Appender(self.stream) if cached else self._uncached_appender()
+        return self._appender
+
+    def end_appending(self) -> None:
+        appender, self._appender = self._appender, None
+        if appender is not None:
+            appender.close()
+
+    def _uncached_appender(self) -> Appender:
+        return Appender(self.stream)
 
     @abstractmethod
     def publish(self) -> bool:
@@ -156,6 +175,7 @@ class StagedFile(ABC):
             return file.entry()
 
     def close(self) -> None:
+        self.end_appending()
         # On a full disk the last flush fails too, and the file must still go.
         with contextlib.suppress(OSError):
             self.stream.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from typing import Literal
 
 from speccache.errors import DamagedFileError, StorageError, UsageError
 from speccache.format import paths
+from speccache.storage.appending import Appender, DirectAppender
 from speccache.storage.base import StagedFile, Store, Transfer, is_orphan
 from speccache.storage.file import LocalFile
 from speccache.storage.links import require_inside
@@ -22,6 +24,8 @@ _USE_A_URL = (
     "copy the finished cache."
 )
 _MAX_STAMPED_BYTES = 1 << 20
+# Over a network, a direct write would wait for the server, which the page cache hides.
+_DIRECT_FILE_SYSTEMS = (b"ext4", b"xfs")
 
 
 class LocalStore(Store):
@@ -35,6 +39,7 @@ class LocalStore(Store):
         self.scratch = self.root / paths.STAGING
         self._inside: set[str] = {""}
         self._opened: dict[str, Path] = {}
+        self._spare_buffers: list[mmap.mmap] = []
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         location = self._locate(path)
@@ -89,7 +94,9 @@ class LocalStore(Store):
         return f"{self._nearest_folder()} is not writable. Give another folder."
 
     def stage(self, path: str) -> StagedFile:
-        return _LinkedFile(self._locate(paths.STAGING), path, self._entry(path))
+        return _LinkedFile(
+            self._locate(paths.STAGING), path, self._entry(path), self._spare_buffers
+        )
 
     def overwrite(self, path: str, data: bytes) -> None:
         with self.stage(path) as staged:
@@ -163,9 +170,15 @@ class LocalStore(Store):
 
 
 class _LinkedFile(StagedFile):
-    def __init__(self, staging: Path, path: str, target: Path) -> None:
+    def __init__(self, staging: Path, path: str, target: Path, spares: list[mmap.mmap]) -> None:
         super().__init__(staging, path)
         self._target = target
+        self._spares = spares
+
+    def _uncached_appender(self) -> Appender:
+        if any(kind in _DIRECT_FILE_SYSTEMS for kind, _ in _mounts_of(self.location)):
+            return DirectAppender(self.stream, self.location, self._spares)
+        return Appender(self.stream)
 
     def publish(self) -> bool:
         # Through the descriptor that wrote: another may not be told of a failed write-back.
@@ -191,13 +204,18 @@ class _LinkedFile(StagedFile):
 
 def _is_mountpoint_s3(folder: Path) -> bool:
     """Detect it without writing, for a dry run. Similar mounts fail at their first rename."""
+    return any(source == b"mountpoint-s3" for _, source in _mounts_of(folder))
+
+
+def _mounts_of(location: Path) -> list[tuple[bytes, bytes]]:
+    """Return the type and the source of each mount of a path's device. Only Linux tells."""
     try:
-        device, mounts = folder.stat().st_dev, _MOUNTS.read_bytes().splitlines()
+        device, mounts = location.stat().st_dev, _MOUNTS.read_bytes().splitlines()
     except OSError:
-        return False
-    # The third field is the device, and the last but one the mount's source.
-    wanted = (b"%d:%d" % (os.major(device), os.minor(device)), b"mountpoint-s3")
-    return any((fields[2], fields[-2]) == wanted for fields in map(bytes.split, mounts))
+        return []
+    # The third field is the device, and the last is the mount's options.
+    wanted = b"%d:%d" % (os.major(device), os.minor(device))
+    return [(fields[-3], fields[-2]) for fields in map(bytes.split, mounts) if fields[2] == wanted]
 
 
 def _rename(source: Path, target: Path) -> None:

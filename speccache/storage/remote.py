@@ -69,11 +69,13 @@ class RemoteStore(Store):
     def file_in_the_way(self) -> str | None:
         return self.name if self.kind("") == "file" else None
 
+    def staging_room(self) -> int:
+        return shutil.disk_usage(tempfile.gettempdir()).free
+
     def write_refusal(self, largest_file: int) -> str | None:
-        folder = tempfile.gettempdir()
-        if (free := shutil.disk_usage(folder).free) < largest_file:
+        if (free := self.staging_room()) < largest_file:
             return (
-                f"Files wait in {folder} for their upload, which takes "
+                f"Files wait in {tempfile.gettempdir()} for their upload, which takes "
                 f"{format_bytes(largest_file)}, and {format_bytes(free)} is free there. Set "
                 "TMPDIR to a folder with room for a shard of each rank or worker that uses it."
             )

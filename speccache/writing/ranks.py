@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from typing import Self
@@ -13,6 +14,7 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
 # Not SLURM_NTASKS, which sbatch and salloc also give to their one shell.
 _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+_LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,15 @@ class Rank:
 
     #: An alias, for existing programs.
     leads = is_rank_zero
+
+
+def count_local_ranks(rank: Rank) -> int:
+    """Return how many ranks share this node, as far as the launcher tells."""
+    for name in _LOCAL_SIZES:
+        # Slurm lists the nodes' counts, as in "8(x2),4".
+        if counts := re.findall(r"(?:^|,)([0-9]+)", os.environ.get(name, "")):
+            return max(1, min(rank.world_size, max(map(int, counts))))
+    return rank.local_rank + 1
 
 
 def _local(name: str) -> int:

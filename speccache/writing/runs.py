@@ -21,6 +21,7 @@ from speccache.format.identity import differences
 from speccache.storage import Store
 from speccache.threads import starting_threads
 from speccache.writing.ranks import Rank
+from speccache.writing.timing import Timeline
 
 #: What rank 0 tells the other ranks while a job runs.
 JOB_FOLDER = f"{paths.RUNS}/job"
@@ -91,6 +92,7 @@ class RunLog:
         } | ({"settings": _kept(settings)} if settings else {})
         #: Tokens that the other ranks have finished since this one started.
         self.peer_tokens = 0
+        self.timeline = Timeline()
 
     def start(self) -> None:
         if not self._thread.is_alive():
@@ -226,6 +228,8 @@ class RunLog:
                 self._changed = False
                 record = self._record | {name: round(n, 3) for name, n in self._counts.items()}
             record["seconds"] = round(time.monotonic() - self._started, 3)
+            if spent := self.timeline.seconds():
+                record["time"] = {name: round(seconds, 3) for name, seconds in spent.items()}
             record["progress"] = self._progress
             text = json.dumps(record, indent=1)
             self._store.overwrite(f"{paths.RUNS}/{self._name}", text.encode())

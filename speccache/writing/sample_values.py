@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from speccache.errors import UsageError
-from speccache.format.fields import Field
-from speccache.reading.tensors import to_storage_dtype
+from speccache.format.fields import HIDDEN_FIELDS, Field, columns_of
+from speccache.reading.tensors import as_array, to_storage_dtype
+from speccache.writing.host_memory import Buffer
 from speccache.writing.prompts import Completion, Prompt
 
 
@@ -42,31 +43,90 @@ def join_attributes(prompt: Prompt, more: Mapping[str, JsonValue]) -> dict[str, 
         raise UsageError(cause) from None
 
 
-def to_columns(
-    fields: Sequence[Field], prompt: Prompt, given: Mapping[str, Any]
-) -> dict[str, NDArray[Any]]:
-    """Check, cast and copy a sample's values, so that the producer may reuse its memory."""
-    tokens = {"input_ids": prompt.input_ids, "loss_mask": prompt.loss_mask}
-    expected = sorted(field.name for field in fields if field.name not in tokens)
-    if sorted(given) != expected:
-        raise UsageError(f"Sample {prompt.id!r} has the fields {sorted(given)}, not {expected}.")
-    columns: dict[str, NDArray[Any]] = {}
-    # Backwards, so that top-k's log-probabilities, which tell the empty slots, precede its ids.
-    for field in reversed(fields):
-        value = tokens.get(field.name, given.get(field.name))
-        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
-        layers = [layer for layer in field.layers or () if layer != "final"]
-        shape = (len(prompt), *([len(layers)] if field.layers else []), *field.shape)
-        if tuple(tensor.shape) != shape:
+class SampleLayout:
+    """A sample's hidden states are one array, [columns, tokens, width]. The rest go by column."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self._fields = fields
+        self.hidden = [column for column in columns_of(fields).values() if column.hidden]
+        first = self.hidden[0].field if self.hidden else None
+        self._dtype: torch.dtype = getattr(torch, first.dtype) if first else torch.uint8
+        self._width = first.width if first else 0
+        #: Of one token's hidden states.
+        self.token_bytes = len(self.hidden) * self._width * self._dtype.itemsize
+
+    def tensors(self, prompt: Prompt, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Check a sample's fields and shapes. The tensors may show the producer's memory."""
+        tokens = {"input_ids": prompt.input_ids, "loss_mask": prompt.loss_mask}
+        expected = sorted(field.name for field in self._fields if field.name not in tokens)
+        if sorted(given) != expected:
             raise UsageError(
-                f"Sample {prompt.id!r}: {field.name} has the shape {tuple(tensor.shape)}, not "
-                f"{shape}. Every token needs one row, and no row may be padding."
+                f"Sample {prompt.id!r} has the fields {sorted(given)}, not {expected}."
             )
-        if field.name == "topk_ids":
-            empty = torch.from_numpy(columns["topk_logprobs"] == -np.inf)
-            tensor = torch.where(empty, torch.zeros((), dtype=tensor.dtype), tensor.cpu())
-        if field.layers is None:
-            columns[field.name] = to_storage_dtype(field, tensor)
-        for slot, layer in enumerate(layers):
-            columns[field.column_name(layer)] = to_storage_dtype(field, tensor[:, slot])
-    return columns
+        tensors = {}
+        for field in self._fields:
+            value = tokens.get(field.name, given.get(field.name))
+            if not isinstance(value, torch.Tensor):
+                value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+            shape = (len(prompt), *([len(_layers(field))] if field.layers else []), *field.shape)
+            if tuple(value.shape) != shape:
+                raise UsageError(
+                    f"Sample {prompt.id!r}: {field.name} has the shape {tuple(value.shape)}, not "
+                    f"{shape}. Every token needs one row, and no row may be padding."
+                )
+            if value.is_floating_point() != (field.kind == "float") or value.is_complex():
+                raise UsageError(
+                    f"{field.name} is stored as {field.dtype}, but was given as {value.dtype}."
+                )
+            tensors[field.name] = value.detach()
+        return tensors
+
+    def new_states(self, tokens: int, device: torch.device) -> torch.Tensor:
+        shape = (len(self.hidden), tokens, self._width)
+        return torch.empty(shape, dtype=self._dtype, device=device)
+
+    def states_in(self, buffer: Buffer, tokens: int) -> torch.Tensor:
+        if not self.hidden:
+            return self.new_states(tokens, torch.device("cpu"))
+        states = torch.from_numpy(buffer[: tokens * self.token_bytes])
+        return states.view(self._dtype).view(len(self.hidden), tokens, self._width)
+
+    def states_of(self, tensors: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+        """Return the hidden fields, each as [columns, tokens, width]."""
+        return [
+            tensors[field.name].transpose(0, 1) if field.layers else tensors[field.name][None]
+            for field in self._fields
+            if field.name in HIDDEN_FIELDS
+        ]
+
+    def hidden_columns(self, states: torch.Tensor) -> dict[str, NDArray[Any]]:
+        return {c.name: rows for c, rows in zip(self.hidden, as_array(states), strict=True)}
+
+    def other_columns(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, NDArray[Any]]:
+        """Cast and copy all fields but the hidden states."""
+        columns: dict[str, NDArray[Any]] = {}
+        # Backwards, so that top-k's log-probabilities, which tell the empty slots, precede its ids.
+        for field in reversed(self._fields):
+            if field.name in HIDDEN_FIELDS:
+                continue
+            tensor = tensors[field.name]
+            if field.name == "topk_ids":
+                empty = torch.from_numpy(columns["topk_logprobs"] == -np.inf)
+                tensor = torch.where(empty, torch.zeros((), dtype=tensor.dtype), tensor.cpu())
+            if field.layers is None:
+                columns[field.name] = to_storage_dtype(field, tensor)
+            for slot, layer in enumerate(_layers(field)):
+                columns[field.column_name(layer)] = to_storage_dtype(field, tensor[:, slot])
+        return columns
+
+
+def copy_states(parts: Sequence[torch.Tensor], states: torch.Tensor) -> None:
+    """Cast and copy runs of columns, end to end."""
+    slot = 0
+    for part in parts:
+        states[slot : slot + len(part)].copy_(part)
+        slot += len(part)
+
+
+def _layers(field: Field) -> list[int]:
+    return [layer for layer in field.layers or () if layer != "final"]

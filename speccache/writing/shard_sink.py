@@ -1,9 +1,13 @@
-"""Checks each sample of a rank, and adds it to the open shard or to that shard's rejects."""
+"""Takes a rank's samples from host memory to published shards, in background threads.
 
-import time
-from collections.abc import Callable, Mapping
+One thread goes through the samples in order, rejects the invalid ones, and starts the workers on
+the others. A second appends the results to the shard's file, in the same order. A thread for each
+finished shard publishes it. A failure in one stage lets the later stages finish what they have.
+"""
 
-from pydantic import JsonValue
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 from speccache.errors import CaptureError
 from speccache.format.description import Reject
@@ -12,17 +16,20 @@ from speccache.format.fields import columns_of
 from speccache.format.values import find_invalid_value
 from speccache.reporting import Reporter, terms
 from speccache.storage import Store
+from speccache.threads import LEAST_THREADED_BYTES, ThreadPool
+from speccache.writing.background import BackgroundQueue
 from speccache.writing.coded_shard import CodedShardWriter
-from speccache.writing.prompts import Prompt
+from speccache.writing.publisher import Publisher, ShardHooks
 from speccache.writing.reject_limit import RejectLimit
 from speccache.writing.runs import RunLog
-from speccache.writing.shard_writer import ShardWriter, Values
+from speccache.writing.shard_writer import Append, Sample, ShardWriter, Values
+from speccache.writing.timing import Stopwatch
 
 _WARNED_REJECTS = 10
 
 
 class ShardSink:
-    """Used from one thread at a time."""
+    """The producer's thread queues work here, and waits only at the end."""
 
     def __init__(
         self,
@@ -31,62 +38,113 @@ class ShardSink:
         limit: RejectLimit,
         log: RunLog,
         reporter: Reporter,
-        on_published: Callable[[int, int], None],
+        *,
+        hooks: ShardHooks,
+        threads: int,
+        staged_shards: int,
+        cached: bool,
+        on_failure: Callable[[BaseException], None],
     ) -> None:
-        self._on_published = on_published
         self._store = store
         self._plan = plan
         self._columns = columns_of(plan.fields)
         self._limit = limit
-        self._log = log
         self._reporter = reporter
-        self._shard: ShardWriter | None = None
+        self._cached = cached
         self._rejected = 0
+        #: The shard of the caller's samples, and the one whose file is open.
+        self._shard: ShardWriter
+        self._open_shard: ShardWriter | None = None
+        #: The time in which the file's thread has not waited for a sample.
+        self.storing = Stopwatch()
+        self._workers = ThreadPool(threads, "speccache-encoder")
+        self._publisher = Publisher(staged_shards, hooks, partial(log.count, shards=1), on_failure)
+        self._file_queue = BackgroundQueue("speccache-writer", on_failure)
+        try:
+            self._sample_queue = BackgroundQueue("speccache-dispatcher", on_failure)
+        except BaseException:
+            self._file_queue.close()
+            raise
 
-    def begin(self, number: int, input_rejects: list[Reject], prompts: list[Prompt]) -> None:
+    def begin(self, number: int, input_rejects: list[Reject]) -> None:
         kind = ShardWriter if self._plan.codec.name == "raw" else CodedShardWriter
-        self._shard = kind(self._store, self._plan, number)
-        for reject in input_rejects:
-            self._shard.reject(reject)
-        self._shard.expect(prompts)
+        self._shard = kind(self._plan, number, self._workers)
+        self.then(partial(self._open, self._shard, input_rejects))
 
-    def add(self, prompt: Prompt, values: Values, attributes: Mapping[str, JsonValue]) -> None:
-        assert self._shard is not None
-        started = time.perf_counter()
+    def check(self, sample: Sample, summaries: Values | None = None) -> Sample | Reject:
+        """Return a reject for a sample that no cache may hold. `summaries` stand in for columns."""
         vocab_size = self._plan.target.vocab_size if self._plan.target else None
+        values = {**sample.values, **(summaries or {})}
         for name, column in self._columns.items():
             if invalid := find_invalid_value(column, values[name], vocab_size):
                 reason = invalid.reason + (" in float16" if column.field.dtype == "float16" else "")
-                self.reject(
-                    Reject(id=prompt.id, reason=reason, detail=invalid.place, stage="forward")
+                return Reject(
+                    id=sample.prompt.id, reason=reason, detail=invalid.place, stage="forward"
                 )
-                return
-        self._shard.add(prompt, values, attributes)
-        self._limit.accept()
-        self._log.count(write_seconds=time.perf_counter() - started)
+        return sample
 
-    def reject(self, reject: Reject) -> None:
-        assert self._shard is not None
-        self._shard.reject(reject)
-        self._limit.reject(reject)
-        self._rejected += 1
-        if self._rejected <= _WARNED_REJECTS:
-            self._reporter.warn(f"Rejected sample {reject}")
-        stop_if_hopeless(self._limit, self._plan)
+    def start_check(self, sample: Sample) -> Callable[[], Sample | Reject]:
+        """Check a large sample in a worker. Return what gives the result."""
+        if sample.size < LEAST_THREADED_BYTES:
+            return partial(self.check, sample)
+        return self._workers.submit(self.check, sample).result
+
+    def add(self, checked: Callable[[], Sample | Reject]) -> None:
+        """Queue a sample or a reject. `checked` may wait for it."""
+        self._sample_queue.submit(partial(self._dispatch, self._shard, checked))
 
     def publish(self) -> None:
-        assert self._shard is not None
-        started = time.perf_counter()
-        number, size = self._shard.number, self._shard.publish()
-        self.close()
-        self._log.count(shards=1, write_seconds=time.perf_counter() - started)
-        self._on_published(number, size)
+        self.then(partial(self._finish, self._shard))
+
+    def then(self, step: Callable[[], None]) -> None:
+        """Run a step in the file's thread, once all that came before is in the file."""
+        self._sample_queue.submit(partial(self._file_queue.submit, partial(self._store_by, step)))
+
+    def drain(self) -> None:
+        """Wait until all that was queued is in a file. Nothing more can be queued."""
+        self._sample_queue.close()
+        self._file_queue.close()
+
+    def await_published(self) -> None:
+        self._publisher.close()
 
     def close(self) -> None:
-        """Drop a shard that was not published."""
-        if self._shard is not None:
-            self._shard.close()
-            self._shard = None
+        """Drop the shard that is not finished and, after a second Ctrl-C, what is still queued."""
+        self._sample_queue.stop()
+        self._file_queue.stop()
+        self._workers.shutdown(cancel_futures=True)
+        if self._open_shard is not None:
+            self._open_shard.close()
+
+    def _dispatch(self, shard: ShardWriter, checked: Callable[[], Sample | Reject]) -> None:
+        sample = checked()
+        if isinstance(sample, Sample):
+            self._file_queue.submit(partial(self._append, shard.prepare(sample)))
+            self._limit.accept()
+            return
+        self._file_queue.submit(partial(shard.reject, sample))
+        self._limit.reject(sample)
+        self._rejected += 1
+        if self._rejected <= _WARNED_REJECTS:
+            self._reporter.warn(f"Rejected sample {sample}")
+        stop_if_hopeless(self._limit, self._plan)
+
+    def _open(self, shard: ShardWriter, input_rejects: list[Reject]) -> None:
+        self._publisher.await_room()
+        self._open_shard = shard
+        shard.open(self._store, cached=self._cached)
+        for reject in input_rejects:
+            shard.reject(reject)
+
+    def _append(self, prepared: Future[Append]) -> None:
+        self._store_by(prepared.result())
+
+    def _finish(self, shard: ShardWriter) -> None:
+        self._publisher.publish(shard.finish())
+
+    def _store_by(self, step: Callable[[], None]) -> None:
+        with self.storing:
+            step()
 
 
 def stop_if_hopeless(limit: RejectLimit, plan: Plan) -> None:

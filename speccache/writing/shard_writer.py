@@ -1,6 +1,9 @@
 """Writing one shard: an Arrow file that ends with a description of itself."""
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import JsonValue
 
+from speccache.codecs.prefixes import Span
+from speccache.codecs.stages import Quantised
 from speccache.errors import CaptureError
 from speccache.format import arrow, hashing, paths
 from speccache.format.codec import RowError
@@ -21,55 +26,74 @@ from speccache.format.limits import (
     MAX_SAMPLE_BYTES,
     MAX_SAMPLE_EXPANSION,
 )
-from speccache.reading.description import framing_checksum
 from speccache.reporting import terms
-from speccache.storage import File, Store
+from speccache.storage import StagedFile, Store
+from speccache.threads import ThreadPool
+from speccache.writing.arrow_stream import ArrowStream
 from speccache.writing.prompts import Prompt
+from speccache.writing.publisher import FinishedShard
 
 #: A sample's values by column, each [tokens, ...] in its storage dtype.
 Values = Mapping[str, NDArray[Any]]
+#: Appends a prepared sample to the shard's file.
+Append = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: Prompt
+    values: Values
+    attributes: Mapping[str, JsonValue]
+    #: Its chunks, under any codec but `raw`.
+    spans: Sequence[Span]
+    #: The chunks that a device has quantised, by first token. Their hidden `values` are yet empty.
+    quantised: Mapping[int, Quantised] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(rows.nbytes for rows in self.values.values())
 
 
 class ShardWriter:
-    def __init__(self, store: Store, plan: Plan, number: int) -> None:
+    """One thread calls `prepare`, and another calls all else. Both keep the samples' order."""
+
+    def __init__(self, plan: Plan, number: int, workers: ThreadPool) -> None:
         self._plan = plan
-        self.number = number
+        self._number = number
+        self._workers = workers
         self._columns = list(columns_of(plan.fields).values())
         self._schema = arrow.shard_schema(self._columns, plan.codec.name)
-        self._staged = store.stage(paths.shard(number))
-        options = pa.ipc.IpcWriteOptions(
-            metadata_version=pa.MetadataVersion.V5, use_legacy_format=False
-        )
-        self._writer = pa.ipc.new_file(self._staged.stream, self._schema, options=options)
-        self._batches = 0
+        self._staged: StagedFile | None = None
         self._records: list[SampleRecord] = []
         self._rejects: list[Reject] = []
         self._errors: dict[str, RowError] = {}
 
-    def expect(self, prompts: Sequence[Prompt]) -> None:
-        """Announce the prompts that will be added or rejected. The input rejects come first."""
+    def prepare(self, sample: Sample) -> Future[Append]:
+        """Start the work on a sample that needs no file."""
+        return self._workers.run(sample.size, self._prepare, sample)
 
-    def add(self, prompt: Prompt, values: Values, attributes: Mapping[str, JsonValue]) -> None:
-        first_batch = self._batches
-        blocks = []
-        for start in range(0, len(prompt), MAX_BATCH_TOKENS):
-            part = {name: rows[start : start + MAX_BATCH_TOKENS] for name, rows in values.items()}
-            blocks += self._write_batch(part)
-        starts = range(0, len(prompt), PIECE_TOKENS)
-        chunks = [min(PIECE_TOKENS, len(prompt) - start) for start in starts]
-        self._add_record(prompt, values, attributes, first_batch, chunks, blocks)
+    def open(self, store: Store, *, cached: bool) -> None:
+        self._staged = store.stage(paths.shard(self._number))
+        self._file = self._staged.appender(cached=cached)
+        self._stream = ArrowStream(self._file, self._schema)
 
     def reject(self, reject: Reject) -> None:
         self._rejects.append(reject)
 
-    def publish(self) -> int:
-        """Return the shard's size."""
-        body_bytes = self._staged.stream.tell()
-        with self._staged.reopen() as file:
-            framing = framing_checksum(file, self._records, body_bytes)
+    def finish(self) -> FinishedShard:
+        """Write the description. The caller then owns the staged file."""
+        assert self._staged is not None
+        planned = self._plan.shards[self._number]
+        if len(self._records) + len(self._rejects) != planned.samples + planned.rejects:
+            raise CaptureError(
+                f"Shard {self._number} does not account for each of its inputs once, since the "
+                "program went on after an error. Run it again: it resumes."
+            )
+        framing = self._stream.end_body()
+        body_bytes = self._stream.size
         header = ShardHeader(
             plan=self._plan.id,
-            number=self.number,
+            number=self._number,
             codec=self._plan.codec,
             samples=len(self._records),
             rejects=len(self._rejects),
@@ -81,7 +105,7 @@ class ShardWriter:
         text = "".join(lines).encode()
         if len(text) > MAX_DESCRIPTION_BYTES:
             raise CaptureError(
-                f"The description of shard {self.number} passes the format's limit of 1 GiB. Give "
+                f"The description of shard {self._number} passes the format's limit of 1 GiB. Give "
                 f"the samples smaller attributes, or a new {terms().out} and a lower "
                 "--shard-tokens."
             )
@@ -91,14 +115,15 @@ class ShardWriter:
         }
         if (lack := self._least_size() - body_bytes) > 0:
             metadata[arrow.PADDING_KEY] = b" " * lack
-        self._writer.write_batch(self._empty_batch(), metadata)
-        self._writer.close()
-        size = self._staged.stream.tell()
-        self._staged.publish()
-        return size
+        self._stream.finish(self._empty_batch(), metadata)
+        self._staged.end_appending()
+        staged, self._staged = self._staged, None
+        return FinishedShard(header, self._records, self._rejects, self._stream.size, staged)
 
     def close(self) -> None:
-        self._staged.close()
+        """Drop a shard that was not finished."""
+        if self._staged is not None:
+            self._staged.close()
 
     def _least_size(self) -> int:
         """Wide top-k rows that are mostly empty can decode to more than a small shard may."""
@@ -106,50 +131,73 @@ class ShardWriter:
         decoded = longest * sum(column.token_bytes for column in self._columns)
         return -(-decoded // MAX_SAMPLE_EXPANSION) if decoded > MAX_SAMPLE_BYTES else 0
 
-    def _write_batch(self, values: Values) -> list[tuple[Block, ...]]:
-        """Write a record batch, and return the blocks of each of its chunks."""
-        batch = record_batch(self._schema, self._columns, values)
-        self._writer.write_batch(batch)
-        self._batches += 1
-        # A batch ends with its buffers, in order, each padded.
-        buffers = arrow.part_buffers(self._columns, batch)
-        padded = [-(-buffer.size // arrow.ALIGNMENT) * arrow.ALIGNMENT for buffer in buffers]
-        offsets = (self._staged.stream.tell() - np.cumsum(padded[::-1])[::-1]).tolist()
-        chunks = [
-            tuple(
-                (offsets[part] + start, size, block_checksum(buffers[part][start : start + size]))
-                for part, (start, size) in enumerate(
-                    arrow.chunk_spans(
-                        self._columns, buffers, first, min(PIECE_TOKENS, len(batch) - first)
-                    )
-                )
-            )
-            for first in range(0, len(batch), PIECE_TOKENS)
+    def _prepare(self, sample: Sample) -> Append:
+        hashes = self._hash_columns(sample)
+        batches = [
+            self._lay_out(sample, start, hashes)
+            for start in range(0, len(sample.prompt), MAX_BATCH_TOKENS)
         ]
-        if self._batches == 1:
-            self._verify_offsets(chunks[0])
-        return chunks
+
+        def append() -> None:
+            first_batch, blocks = self._stream.batches, []
+            for batch, buffers, chunks in batches:
+                offsets = self._stream.write_batch(batch, [[buffer] for buffer in buffers])
+                blocks += [
+                    tuple(
+                        (offset + start, size, checksum)
+                        for offset, (start, size, checksum) in zip(offsets, chunk, strict=True)
+                    )
+                    for chunk in chunks
+                ]
+            ends = [*range(0, len(sample.prompt), PIECE_TOKENS), len(sample.prompt)]
+            lengths = [stop - start for start, stop in itertools.pairwise(ends)]
+            self._add_record(sample, hashes, first_batch, lengths, blocks)
+
+        return append
+
+    def _lay_out(
+        self, sample: Sample, start: int, hashes: Mapping[str, bytes]
+    ) -> tuple[pa.RecordBatch, list[pa.Buffer], list[list[Block]]]:
+        """Return a record batch, its buffers, and each chunk's blocks as placed in those."""
+        values = {n: rows[start : start + MAX_BATCH_TOKENS] for n, rows in sample.values.items()}
+        batch = record_batch(self._schema, self._columns, values)
+        buffers = arrow.part_buffers(self._columns, batch)
+        known = {c.part: hashes[c.name] for c in self._columns if _hashes_its_blocks(c)}
+        chunks = []
+        for first in range(0, len(batch), PIECE_TOKENS):
+            tokens, piece = min(PIECE_TOKENS, len(batch) - first), (start + first) // PIECE_TOKENS
+            blocks = []
+            for part, (at, size) in enumerate(
+                arrow.chunk_spans(self._columns, buffers, first, tokens)
+            ):
+                if part in known:
+                    blocks.append((at, size, known[part][8 * piece : 8 * piece + 8].hex()))
+                else:
+                    blocks.append((at, size, block_checksum(buffers[part][at : at + size])))
+            chunks.append(blocks)
+        return batch, buffers, chunks
+
+    def _hash_columns(self, sample: Sample) -> dict[str, bytes]:
+        return {c.name: hashing.column_hashes(c, sample.values[c.name]) for c in self._columns}
 
     def _add_record(
         self,
-        prompt: Prompt,
-        values: Values,
-        attributes: Mapping[str, JsonValue],
+        sample: Sample,
+        hashes: Mapping[str, bytes],
         batch: int,
         chunks: Sequence[int],
         blocks: Sequence[tuple[Block, ...]],
     ) -> None:
-        hashes = {c.name: hashing.column_hashes(c, values[c.name]) for c in self._columns}
         self._records.append(
             SampleRecord(
-                id=prompt.id,
-                source=prompt.source,
-                supervised=int(values["loss_mask"].sum()),
+                id=sample.prompt.id,
+                source=sample.prompt.source,
+                supervised=int(sample.values["loss_mask"].sum()),
                 hash=hashing.sample_hash(hashes),
                 batch=batch,
                 chunks=tuple(chunks),
                 blocks=tuple(blocks),
-                attributes=dict(attributes),
+                attributes=dict(sample.attributes),
                 codec=self._plan.codec.name,
             )
         )
@@ -157,20 +205,10 @@ class ShardWriter:
     def _empty_batch(self) -> pa.RecordBatch:
         return record_batch(self._schema, self._columns, None)
 
-    def _verify_offsets(self, blocks: tuple[Block, ...]) -> None:
-        with self._staged.reopen() as file:
-            for block in blocks:
-                self._read_checked(file, block)
 
-    @staticmethod
-    def _read_checked(file: File, block: Block) -> bytes:
-        data = file.read(block[0], block[1])
-        if block_checksum(data) != block[2]:
-            raise CaptureError(
-                f"What pyarrow {pa.__version__} wrote does not read back as the format "
-                "requires. Check the disk, or install another version of pyarrow."
-            )
-        return data
+def _hashes_its_blocks(column: Column) -> bool:
+    """Whether a piece of the column's values is a raw block, so that one hash serves both."""
+    return column.field.kind == "float" and not column.ragged
 
 
 def record_batch(

@@ -24,22 +24,20 @@ from speccache.format.limits import MAX_TEXT_LENGTH
 from speccache.reporting import Reporter, terms
 from speccache.storage import open_store
 from speccache.writing import finish
-from speccache.writing.background import BackgroundQueue
 from speccache.writing.job import Job, Rewrite
 from speccache.writing.later_turns import Conversations, planned_batches
+from speccache.writing.pipeline import Pipeline
 from speccache.writing.planning import Planner
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import TURN_LEFT_OUT, Completion, Prompt, PromptSource, TurnError
+from speccache.writing.publisher import ShardHooks
 from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
-from speccache.writing.shard_sink import ShardSink
 from speccache.writing.write_order import WriteOrder
 
 if TYPE_CHECKING:
     from speccache.reading.head import Head
-
-_QUEUE_BYTES = 256 << 20
 
 
 class Writer:
@@ -111,6 +109,8 @@ class Writer:
             rewrite=rewrite,
             shards_verified=shards_verified,
         )
+        self._has_peers = rank.world_size > 1
+        self._timeline = self._job.log.timeline
         self._on_preflight = on_preflight
         self._plan: Plan | None = None
         self._manifest: Manifest | None = None
@@ -132,10 +132,10 @@ class Writer:
         missing = job.missing_shards(plan)
         self._own_shards.extend(filter(job.owns, missing))
         self._tokens_done = plan.totals.tokens - sum(plan.shards[n].tokens for n in missing)
-        self._sink = ShardSink(
-            self._store, plan, job.new_limit(), job.log, job.reporter, job.note_published
+        hooks = ShardHooks(
+            finished=lambda shard: job.note_published(shard.header.number, shard.size)
         )
-        self._queue = BackgroundQueue(_QUEUE_BYTES)
+        self._pipeline = Pipeline(job, plan, self._own_shards, hooks)
         self._captures = bool(missing)
         #: Whether any rank of the job had work when this one entered.
         self.job_has_work = bool(missing) or job.lacks_head(plan)
@@ -189,16 +189,17 @@ class Writer:
         """
         plan = self.plan
         self._write_order.require_all_done()
+        self._timeline.start()
         for number in list(self._own_shards):
             self._report_progress()
-            with self._explaining():
+            with self._explaining(), self._timeline.pause("storage"):
                 entries = self._job.read_entries(plan, number)
             if entries is None:
                 self._tokens_done += plan.shards[number].tokens
             else:
                 rejects = [entry for entry in entries if isinstance(entry, Reject)]
                 prompts = [entry for entry in entries if isinstance(entry, Prompt)]
-                begin = partial(self._sink.begin, number, rejects, prompts)
+                begin = partial(self._pipeline.begin, number, rejects, prompts)
                 self._write_order.then(partial(self._submit, begin))
                 conversations = Conversations(self._job.planner.source)
                 for planned in planned_batches(prompts, plan.forward_tokens):
@@ -206,10 +207,11 @@ class Writer:
                         yield []
                         self._write_order.require_all_done()
                     if batch := self._hand_out(planned, conversations):
+                        self._write_order.then(partial(self._submit, self._pipeline.flush))
                         yield batch
                     if not ahead:
                         self._write_order.require_all_done()
-                self._write_order.then(partial(self._submit, self._sink.publish))
+                self._write_order.then(partial(self._submit, self._pipeline.publish))
             self._write_order.then(self._own_shards.popleft)
 
     def write(
@@ -223,7 +225,7 @@ class Writer:
         A sample with NaN, Inf or dead hidden states is listed as rejected instead. `attributes` are
         kept in the sample's record. A prompt with `max_new_tokens` takes a Completion.
         """
-        from speccache.writing.sample_values import complete, join_attributes, to_columns
+        from speccache.writing.sample_values import complete, join_attributes
 
         self._write_order.require_due(prompt)
         sample, answer = prompt, None
@@ -231,10 +233,8 @@ class Writer:
             sample, answer, values = complete(prompt, values), values.token_ids, values.values
         elif prompt.max_new_tokens:
             raise UsageError(f"Sample {prompt.id!r} awaits a generated answer: write a Completion.")
-        columns = to_columns(self.plan.fields, sample, values)
-        size = sum(column.nbytes for column in columns.values())
         facts = join_attributes(sample, attributes or {})
-        self._submit(partial(self._sink.add, sample, columns, facts), size)
+        self._submit(partial(self._pipeline.add, sample, values, facts))
         self._write_order.advance(answer)
 
     def reject(self, prompt: Prompt, reason: str, detail: str = "") -> None:
@@ -250,20 +250,21 @@ class Writer:
         traceback: TracebackType | None,
     ) -> None:
         try:
-            try:
-                # Also after an error: a shard whose last sample is in the queue is not lost.
-                self._queue.close()
-            finally:
-                self._sink.close()
+            if error is not None:
+                self._timeline.drop_events()
+            # Also after an error: a shard whose last sample is in the queue is not lost.
+            self._pipeline.close()
             if error is None:
                 with self._explaining():
-                    self._queue.raise_failure()
+                    self._pipeline.raise_failure()
                     if self.has_work:
                         task = "call write_head" if self.needs_head else "write all of batches()"
                         raise UsageError(
                             f"The cache is incomplete: the `with` block did not {task}."
                         )
-                    self._manifest = self._job.complete(self.plan, self._report_progress)
+                    with self._timeline.pause("ranks" if self._has_peers else "storage"):
+                        self._manifest = self._job.complete(self.plan, self._report_progress)
+                    self._timeline.stop()
                     self._tokens_done = self.plan.totals.tokens
                     self._report_progress()
         except BaseException as failure:
@@ -272,9 +273,9 @@ class Writer:
         finally:
             self._job.log.stop(error)
 
-    def _submit(self, task: Callable[[], None], size: int = 0) -> None:
+    def _submit(self, task: Callable[[], None]) -> None:
         with self._explaining():
-            self._queue.submit(task, size)
+            task()
 
     def _submit_reject(self, prompt: Prompt, reason: str, detail: str) -> None:
         reject = Reject(
@@ -283,7 +284,7 @@ class Writer:
             detail=detail[:MAX_TEXT_LENGTH],
             stage="forward",
         )
-        self._submit(partial(self._sink.reject, reject))
+        self._submit(partial(self._pipeline.reject, reject))
 
     def _hand_out(self, planned: list[Prompt], conversations: Conversations) -> list[Prompt]:
         batch = []
@@ -314,6 +315,8 @@ class Writer:
             total = self.plan.totals.tokens
             done = min(total, self._tokens_done + self._job.log.peer_tokens)
             unit = "planned tokens" if self.plan.generates else "tokens"
+            if spent := self._timeline.seconds():
+                self._job.reporter.time_spent(spent)
             self._job.reporter.progress("capture", done, total, unit)
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 import speccache
 from speccache.codecs import prefixes
 from speccache.plugin import Reject
-from speccache.writing import coded_shard
+from speccache.writing import pipeline
 from tests.codecs.helpers import CODED, ERRORS, prompt, read, row_errors, shard_bytes, states, write
 from tests.core.test_spec import description_of
 from tests.support.caches import VOCABULARY, files_of, flip_bit, same_bits
@@ -123,10 +123,11 @@ def test_a_shared_prefix_keeps_each_samples_own_mask_and_outlives_a_reject(tmp_p
 
 @pytest.mark.parametrize("codec", CODED)
 def test_the_bytes_depend_on_neither_threads_nor_interruptions(tmp_path, monkeypatch, codec):
-    monkeypatch.setattr(coded_shard, "available_cores", lambda: 8)
+    monkeypatch.setattr(pipeline, "rank_cores", lambda ranks: 8)
     write(tmp_path / "many", PROMPTS, codec, shard_tokens=1000)
-    monkeypatch.setattr(coded_shard, "available_cores", lambda: 1)
-    monkeypatch.setattr(coded_shard, "_PENDING_BYTES", 0)
+    monkeypatch.setattr(pipeline, "rank_cores", lambda ranks: 1)
+    monkeypatch.setattr(pipeline, "_LEAST_QUEUE_BYTES", 0)
+    monkeypatch.setattr(pipeline, "_USUAL_FORWARD_TOKENS", 1)
     write(tmp_path / "one", PROMPTS, codec, shard_tokens=1000)
     for lost in ("manifest.json", "shards/000001.arrow"):
         (tmp_path / "one" / lost).unlink()
@@ -149,7 +150,7 @@ def test_damage_to_a_shared_block_is_told_for_each_sample_and_spares_other_token
 
 
 def test_many_samples_read_back_a_prefix_while_others_are_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(coded_shard, "available_cores", lambda: 8)
+    monkeypatch.setattr(pipeline, "rank_cores", lambda ranks: 8)
     prompts = [prompt(f"s{n}", [*SYSTEM[:16], n % VOCABULARY]) for n in range(300)]
     written = write(tmp_path, prompts, "lossless", lambda p: states(p.input_ids, 8))
     assert all(map(same_bits, written, read(tmp_path)))

@@ -40,6 +40,7 @@ def test_a_value_is_judged_and_placed_in_its_sample(
 @pytest.mark.parametrize("chunk_tokens", [100, 1000])
 def test_another_writers_chunks_are_as_good(tmp_path, monkeypatch, chunk_tokens):
     monkeypatch.setattr(shard_writer, "PIECE_TOKENS", chunk_tokens)
+    monkeypatch.setattr(shard_writer, "_hashes_its_blocks", lambda column: False)
     write_cache(tmp_path, PROMPTS, FIELDS)
     assert speccache.validate(tmp_path).valid
     (batch,) = speccache.Loader(speccache.Dataset(tmp_path), max_length=550)

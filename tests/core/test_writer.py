@@ -1,5 +1,4 @@
 import json
-import threading
 
 import numpy as np
 import pytest
@@ -8,9 +7,7 @@ import torch
 import speccache
 from speccache import CaptureError, Dataset, Field, Prompt, UsageError, Writer
 from speccache.plugin import Reject
-from speccache.writing import planning, shard_writer
-from speccache.writing import writer as writer_module
-from speccache.writing.background import BackgroundQueue
+from speccache.writing import planning
 from tests.support import caches
 from tests.support.caches import (
     files_of,
@@ -18,7 +15,6 @@ from tests.support.caches import (
     make_head,
     make_prompts,
     make_values,
-    same_bits,
     write_cache,
 )
 
@@ -201,51 +197,6 @@ def test_no_sample_can_be_skipped_in_silence(tmp_path, misuse, words):
     ):
         misuse(writer)
     assert not speccache.inspect(tmp_path)["complete"]
-
-
-def test_a_producer_may_reuse_its_buffers(tmp_path, monkeypatch):
-    prompts, release = make_prompts([4] * 5), threading.Event()
-    add = shard_writer.ShardWriter.add
-    monkeypatch.setattr(shard_writer.ShardWriter, "add", lambda *a: release.wait(60) and add(*a))
-    buffers = make_values(hidden(), prompts[0])
-    with Writer(tmp_path, prompts, RECIPE) as writer:
-        for batch in writer.batches():
-            for prompt in batch:
-                for name, tensor in make_values(hidden(), prompt).items():
-                    buffers[name].copy_(tensor)
-                writer.write(prompt, buffers)
-        # Nothing has been stored yet: the loop ran beside the writing, not behind it.
-        release.set()
-    for sample, prompt in zip(Dataset(tmp_path), prompts, strict=True):
-        assert same_bits(sample["aux_hidden"], make_values(hidden(), prompt)["aux_hidden"])
-
-
-def test_a_slow_disk_holds_the_producer_back(tmp_path, monkeypatch):
-    sample_bytes, stored, leads = 4 * (3 * 16 + 3), [], []
-    add = shard_writer.ShardWriter.add
-    monkeypatch.setattr(writer_module, "_QUEUE_BYTES", 3 * sample_bytes)
-    monkeypatch.setattr(
-        shard_writer.ShardWriter,
-        "add",
-        lambda *a: (threading.Event().wait(0.01), add(*a), stored.append(1)),
-    )
-
-    def values(fields, prompt):
-        leads.append(int(prompt.id[1:]) - len(stored))
-        return make_values(fields, prompt)
-
-    write_cache(tmp_path, make_prompts([4] * 30), values=values)
-    assert max(leads) <= 3
-
-
-def test_a_task_larger_than_the_queue_goes_alone_and_a_failure_reaches_the_caller():
-    queue, done = BackgroundQueue(10), []
-    queue.submit(lambda: done.append(1), 100)
-    queue.submit(lambda: 1 / 0, 100)
-    with pytest.raises(ZeroDivisionError):
-        queue.submit(lambda: done.append(2), 100)
-    queue.close()
-    assert done == [1]
 
 
 def test_a_seed_shuffles_alike_every_time(tmp_path):
