@@ -20,6 +20,7 @@ import pyarrow as pa
 Array = np.ndarray[Any, Any]
 
 CODECS = ("raw", "lossless", "int8", "compact")
+FEATURES = {"compact-2"}
 PATH_PART = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 SAFETENSORS_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 
@@ -103,11 +104,27 @@ def int8(block: Block, dtype: str, n: int, width: int) -> Array:
 
 def compact(block: Block, dtype: str, n: int, width: int, base: Array) -> tuple[Array, Array]:
     """Return the values and the levels."""
+    read = compact_2 if block.data.startswith(b"\xff" * 4) else compact_1
+    step, distance, weight, matrix = read(block, n, width)
+    gain, mean, deviation = matrix[0], matrix[1], matrix[2:]
+    for t in range(n):
+        total = np.full(width, 16, np.int16)
+        for k in np.flatnonzero(distance[:, t]):
+            if distance[k, t] > t:
+                raise ValueError("a row refers to one before its chunk")
+            total += weight[k, t] * deviation[t - int(distance[k, t])]
+        deviation[t] += total >> 5
+    level = deviation + mean + ((gain * base + 8) >> 4)
+    return with_exact(block, dtype, level * from_bfloat16(step)[:, None]), level
+
+
+def compact_1(block: Block, n: int, width: int) -> tuple[Array, Array, Array, Array]:
+    """Return the steps, the distances, the weights, and the gains, means and residuals."""
     side = block.section(9 * n + 2)
-    step = from_bfloat16(side.planes(np.dtype(np.uint16), n))
+    step = side.planes(np.dtype(np.uint16), n)
     classes = side.take(np.uint8, n + 2)
-    distance = side.take(np.uint8, 3 * n).reshape(3, n).astype(int)
-    weight = side.take(np.int8, 3 * n).reshape(3, n).astype(np.int16)
+    distance = side.take(np.uint8, 3 * n).reshape(3, n)
+    weight = side.take(np.int8, 3 * n).reshape(3, n)
 
     matrix = np.zeros((n + 2, width), np.int16)
     coded = [row for row in np.argsort(classes, kind="stable") if classes[row]]
@@ -115,17 +132,42 @@ def compact(block: Block, dtype: str, n: int, width: int, base: Array) -> tuple[
     matrix[coded] = block.section(size).take(np.int8, size).reshape(-1, width)
     positions, extras = block.listed(np.int16)
     matrix.flat[positions] += extras
+    return step, distance, weight, matrix
 
-    gain, mean, deviation = matrix[0], matrix[1], matrix[2:]
-    for t in range(n):
-        total = np.full(width, 16, np.int16)
-        for k in np.flatnonzero(distance[:, t]):
-            if distance[k, t] > t:
-                raise ValueError("a row refers to one before its chunk")
-            total += weight[k, t] * deviation[t - distance[k, t]]
-        deviation[t] += total >> 5
-    level = deviation + mean + ((gain * base + 8) >> 4)
-    return with_exact(block, dtype, level * step[:, None]), level
+
+def compact_2(block: Block, n: int, width: int) -> tuple[Array, Array, Array, Array]:
+    """Return the same as `compact_1`."""
+    block.take(np.uint8, 4)
+    common_gain, escape_bytes = block.take(np.int8, 1)[0], int(block.take(np.uint32, 1)[0])
+    side = block.section(8 * (n + 2))
+    classes, multiplier = side.take(np.uint8, n + 2), side.take(np.uint8, n + 2)
+    step = side.planes(np.dtype(np.uint16), n + 2)
+    distance = side.take(np.uint8, 2 * (n + 2)).reshape(2, -1)
+    weight = side.take(np.int8, 2 * (n + 2)).reshape(2, -1)
+
+    strip = -(-width // 32) * 4
+    bits = [0 if kind == 0 else 2 if kind < 64 else 4 for kind in classes]
+    coded = block.section(sum(bits) * strip + escape_bytes)
+    symbols = {r: strips(coded, bits[r], strip) for r in np.argsort(classes, kind="stable")}
+    matrix = np.zeros((n + 2, width), np.int16)
+    for r in np.flatnonzero(classes):
+        low = int(classes[r]) % 8
+        high = symbols[r] - (1 << bits[r] - 1)
+        escapes = np.argwhere(symbols[r] == 0).tolist()
+        for s, i in sorted(escapes, key=lambda at: (at[0] * bits[r] // 8, at[1], at[0])):
+            byte = coded.take(np.int8, 1)[0]
+            high[s, i] = coded.take(np.int16, 1)[0] if byte == -128 else byte
+        code = (high << low) + strips(block, low, strip) - (1 << low) // 2
+        matrix[r] = code.reshape(-1)[:width].astype(np.int16) * multiplier[r]
+    matrix[0] += common_gain
+    return step[2:], distance[:, 2:], weight[:, 2:], matrix
+
+
+def strips(block: Block, bits: int, strip: int) -> Array:
+    """Take a packed row, and return its fields as [8, strip]."""
+    planes = block.take(np.uint8, bits * strip).reshape(bits, strip).astype(np.int64)
+    numbers = (planes << 8 * np.arange(bits)[:, None]).sum(0)
+    return np.asarray(numbers >> bits * np.arange(8)[:, None] & (1 << bits) - 1)
 
 
 def with_exact(block: Block, dtype: str, values: Array) -> Array:
@@ -168,8 +210,8 @@ class Reader:
         self.manifest = json.loads((self.folder / "manifest.json").read_bytes())
         if self.manifest["format"] != "speccache" or self.manifest["format_version"] != 1:
             raise ValueError(f"unknown format version {self.manifest['format_version']}")
-        if self.manifest["required_features"]:
-            raise ValueError(f"unknown features {self.manifest['required_features']}")
+        if unknown := set(self.manifest["required_features"]) - FEATURES:
+            raise ValueError(f"unknown features {sorted(unknown)}")
         for shard in self.manifest["shards"]:
             if shard["codec"]["name"] not in CODECS:
                 raise ValueError(f"unknown codec {shard['codec']['name']}")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs import exact
+from speccache.codecs.precision import unsupervised_rows
 from speccache.codecs.stages import ParsedChunk, Quantised
 from speccache.format.codec import Codec, RowError
 from speccache.format.fields import Column
@@ -53,7 +54,7 @@ class ChunkEncoder:
 
             base = latest if column.base else None
             if quantised is None:
-                block = hidden.encode(self.codec, column, rows, base)
+                block = hidden.encode(self.codec, column, rows, base, values.get("loss_mask"))
             else:
                 block = hidden.pack(self.codec, column, quantised, slot, rows, base)
             slot, latest = slot + 1, block.base
@@ -76,10 +77,10 @@ class ChunkEncoder:
             base = chunk if column.base else None
             chunk, decoded = self._decode(column, rows, earlier[column.part], base)
             if self.codec.lossy:
-                errors[column.name] = found = _measure(column, rows, decoded)
-                if not self._may_share(column, found):
+                found = _measure(column, rows, decoded)
+                if not self._may_share(column, found, values):
                     return None
-                shared[column.name] = decoded
+                errors[column.name], shared[column.name] = _summary(found), decoded
             elif not np.array_equal(decoded.view(np.uint16), rows.view(np.uint16)):
                 return None
             blocks.append(None)
@@ -87,14 +88,14 @@ class ChunkEncoder:
             values[name][...] = decoded
         return Encoded(blocks, errors)
 
-    def _may_share(self, column: Column, found: RowError) -> bool:
+    def _may_share(self, column: Column, found: NDArray[np.float64], values: Values) -> bool:
         error = self.codec.error_of(column.name) if self.codec.name == "compact" else _INT8_ERROR
-        # A user who asks for less error than int8's gets no allowance for another forward's.
-        mean, most = _FORWARD_ERRORS[column.field.dtype] if error >= _INT8_ERROR else (0, 0)
-        slack = min(error, _MOST_SLACK)
-        mean = math.hypot(mean, _SHARED_MEAN * slack + (error - slack))
-        most = math.hypot(most, _SHARED_MAX * slack + (error - slack))
-        return found.mean <= mean and found.max <= most
+        coarser = self.codec.unsupervised_error
+        if coarser is None or column.field.name == "aux_hidden":
+            return _is_near(column, found, error)
+        # The earlier sample may have had another mask.
+        coarse = unsupervised_rows(values["loss_mask"])
+        return _is_near(column, found[~coarse], error) and _is_near(column, found[coarse], coarser)
 
     def _exact_blocks(self, column: Column, values: Values) -> list[Bytes]:
         rows = values[column.name]
@@ -113,10 +114,19 @@ class ChunkEncoder:
         return chunk, decoded
 
 
-def _measure(column: Column, given: NDArray[Any], decoded: NDArray[Any]) -> RowError:
+def _is_near(column: Column, found: NDArray[np.float64], error: float) -> bool:
+    # A user who asks for less error than int8's gets no allowance for another forward's.
+    mean, most = _FORWARD_ERRORS[column.field.dtype] if error >= _INT8_ERROR else (0, 0)
+    slack = min(error, _MOST_SLACK)
+    mean = math.hypot(mean, _SHARED_MEAN * slack + (error - slack))
+    most = math.hypot(most, _SHARED_MAX * slack + (error - slack))
+    return not len(found) or bool(found.mean() <= mean and found.max() <= most)
+
+
+def _measure(column: Column, given: NDArray[Any], decoded: NDArray[Any]) -> NDArray[np.float64]:
     from speccache.codecs.rows import row_errors
 
-    return _summary(row_errors(column.field, given, decoded))
+    return row_errors(column.field, given, decoded)
 
 
 def _summary(errors: NDArray[np.float64]) -> RowError:

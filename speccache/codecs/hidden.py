@@ -27,11 +27,7 @@ _PARSERS: dict[str, Callable[[Field, int, BlockReader, ParsedChunk | None], Pars
 
 def _decoding_again(codec: Codec, column: Column, values: NDArray[Any], base: Any) -> EncodedBlock:
     field = column.field
-    if codec.name == "compact":
-        error = codec.error_of(field.name)
-        block = compact.encode(field, values, error, base.levels if base else None)
-    else:
-        block = int8.encode(field, values)
+    block = int8.encode(field, values)
     chunk, given = parse(codec.name, field, len(values), block, base), values.copy()
     chunk.write(0, values)
     return EncodedBlock(block, row_errors(field, given, values), chunk)
@@ -40,16 +36,25 @@ def _decoding_again(codec: Codec, column: Column, values: NDArray[Any], base: An
 _ENCODERS: dict[str, Callable[[Codec, Column, NDArray[Any], Any], EncodedBlock]] = {
     "lossless": lambda codec, column, values, base: EncodedBlock(lossless.encode(values)),
     "int8": _decoding_again,
-    "compact": _decoding_again,
 }
 _PACKERS: dict[str, Callable[[Codec, Column, Quantised, int, NDArray[Any], Any], EncodedBlock]] = {}
 
 
-def encode(codec: Codec, column: Column, values: NDArray[Any], base: Any = None) -> EncodedBlock:
+def encode(
+    codec: Codec,
+    column: Column,
+    values: NDArray[Any],
+    base: Any = None,
+    loss_mask: NDArray[Any] | None = None,
+) -> EncodedBlock:
     """Encode on the host. A lossy codec overwrites `values` with what a reader will get.
 
-    `base` comes from the same tokens' block in the column's base.
+    `base` comes from the same tokens' block in the column's base. Without `loss_mask`, every
+    token counts as supervised.
     """
+    if codec.name == "compact":
+        mask = np.ones(len(values), np.uint8) if loss_mask is None else loss_mask
+        return compact.encode(codec, column, values, base, mask)
     return _ENCODERS[codec.name](codec, column, values, base)
 
 

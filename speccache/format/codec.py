@@ -14,9 +14,17 @@ DEFAULT_ERROR = 0.01
 INT8_GROUP = 64
 #: What `compact:draft` stands for. A cache records these errors, and not the preset's name.
 DRAFT_ERRORS = "aux=30%,last=5%"
-_LEAST_ERROR, _MOST_ERROR = 0.002, 0.1
+_LEAST_ERROR = 0.002
+#: The most error of a state from which logits are made. Up to it, `compact` only rounds.
+MOST_FINE_ERROR = 0.1
+#: What a cache requires of its readers if it has blocks of `compact`'s second version.
+COMPACT_2 = "compact-2"
 # Each key of `compact:aux=30%,last=5%`, with its name in `settings` and its largest error.
-_KEYS = {"aux": ("aux_error", 1.0), "last": ("error", _MOST_ERROR)}
+_KEYS = {
+    "aux": ("aux_error", 1.0),
+    "last": ("error", MOST_FINE_ERROR),
+    "unsupervised": ("unsupervised_error", 1.0),
+}
 #: The key of an identity that lists the lossy codecs of the caches that it was converted from.
 EARLIER_CODECS = "earlier_codecs"
 CODEC_HELP = (
@@ -46,7 +54,7 @@ class Codec(Model):
             errors = _parse_fields(DRAFT_ERRORS if setting == "draft" else setting)
         else:
             errors = {"error": _parse_error(setting) if colon else DEFAULT_ERROR}
-        return Codec(name=name, settings={**errors})
+        return Codec(name=name, settings={**errors, "version": 2})
 
     @property
     def lossy(self) -> bool:
@@ -65,14 +73,37 @@ class Codec(Model):
         is_aux = name.partition(".")[0] == "aux_hidden"
         return self._setting("aux_error", self.error) if is_aux else self.error
 
+    @property
+    def unsupervised_error(self) -> float | None:
+        """The larger error of final states that have no supervised token at or beside them."""
+        return self._setting("unsupervised_error", 0.0) or None
+
+    @property
+    def version(self) -> int:
+        """Of `compact`'s blocks. Only a cache that an earlier release began has the first."""
+        return 2 if self.settings.get("version") == 2 else 1
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """What a plan or a manifest with this codec requires of its readers."""
+        return (COMPACT_2,) if self.version == 2 else ()
+
+    def first_version(self) -> "Codec":
+        """Return this codec as the releases before `compact`'s second version recorded it."""
+        if self.settings.keys() != {"error", "version"}:
+            return self
+        return Codec(name=self.name, settings={"error": self.error})
+
     def _setting(self, name: str, default: float) -> float:
         value = self.settings.get(name)
         return value if isinstance(value, float) else default
 
     def __str__(self) -> str:
         """The spelling that `parse` and `--codec` take."""
-        if (aux := self.error_of("aux_hidden")) != self.error:
-            return f"{self.name}:aux={100 * aux:g}%,last={100 * self.error:g}%"
+        aux, unsupervised = self.error_of("aux_hidden"), self.unsupervised_error
+        if aux != self.error or unsupervised:
+            more = f",unsupervised={100 * unsupervised:g}%" if unsupervised else ""
+            return f"{self.name}:aux={100 * aux:g}%,last={100 * self.error:g}%{more}"
         return self.name if self.error == DEFAULT_ERROR else f"{self.name}:{100 * self.error:g}%"
 
 
@@ -84,24 +115,35 @@ def _parse_fields(setting: str) -> dict[str, float]:
         if key not in _KEYS:
             raise UsageError(
                 f"compact has no setting {key!r}. It takes aux= for aux_hidden, and last= for both "
-                "last_hidden and last_hidden_prenorm, as in compact:aux=30%,last=5%."
+                "last_hidden and last_hidden_prenorm, as in compact:aux=30%,last=5%. With "
+                "unsupervised=, those two err more in the rows that no loss reads."
             )
         name, most = _KEYS[key]
         if name in given:
             raise UsageError(f"compact:{setting} gives {key} twice. Give it once.")
         given[name] = _parse_error(value, f"{key}=", most)
-    error, aux = given.get("error", DEFAULT_ERROR), given.get("aux_error", DEFAULT_ERROR)
-    return {"error": error} if aux == error else {"error": error, "aux_error": aux}
+    errors = {"error": given.get("error", DEFAULT_ERROR)}
+    if (aux := given.get("aux_error", DEFAULT_ERROR)) != errors["error"]:
+        errors["aux_error"] = aux
+    if unsupervised := given.get("unsupervised_error"):
+        # Its step is a whole multiple of the other rows'.
+        if unsupervised < 2 * errors["error"]:
+            raise UsageError(
+                f"In compact:{setting}, unsupervised must be at least twice last, which is "
+                f"{100 * errors['error']:g}%. Raise it, or leave it out."
+            )
+        errors["unsupervised_error"] = unsupervised
+    return errors
 
 
-def _parse_error(text: str, key: str = "", most: float = _MOST_ERROR) -> float:
+def _parse_error(text: str, key: str = "", most: float = MOST_FINE_ERROR) -> float:
     try:
         number = float(text.removesuffix("%"))
     except ValueError:
         number = math.nan
     error = round(number / 100 if text.endswith("%") else number, 6)
     # A larger error needs its sign, since aux=0.5 may as well mean 0.5% as 50%.
-    if not _LEAST_ERROR <= error <= (most if text.endswith("%") else _MOST_ERROR):
+    if not _LEAST_ERROR <= error <= (most if text.endswith("%") else MOST_FINE_ERROR):
         ways = f"compact:{key}2%" if key else "compact:2% or compact:0.02"
         others = "" if key else " For the aux layers to err more, give compact:aux=30%,last=5%."
         raise UsageError(

@@ -1,14 +1,16 @@
 """The cache's JSON documents, each sealed by a checksum on its first line."""
 
+import contextlib
 import json
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field
 
-from speccache.errors import DamagedFileError, UnsupportedCacheError
-from speccache.format.codec import CODECS, EARLIER_CODECS, Codec, RowError, RowErrors
+from speccache.errors import DamagedFileError, UnsupportedCacheError, UsageError
+from speccache.format.codec import CODECS, COMPACT_2, EARLIER_CODECS, Codec, RowError, RowErrors
 from speccache.format.fields import Field as StoredField
 from speccache.format.fields import Fields
 from speccache.format.hashing import checksum
@@ -25,7 +27,7 @@ from speccache.format.model import (
 from speccache.format.target import HeadInfo, TargetInfo, TokenizerInfo
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES: frozenset[str] = frozenset({COMPACT_2})
 
 _SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{32})",\n')
 
@@ -43,6 +45,12 @@ class Document(Model):
     format: Literal["speccache"] = "speccache"
     format_version: Literal[1] = 1
     required_features: tuple[str, ...] = ()
+
+    def _require_features(self, codecs: Iterable[Codec]) -> Self:
+        """Add the codecs' features, so that no code that makes a document can forget them."""
+        features = (*self.required_features, *(f for codec in codecs for f in codec.features))
+        object.__setattr__(self, "required_features", tuple(dict.fromkeys(features)))
+        return self
 
 
 class Totals(Model):
@@ -90,6 +98,10 @@ class Plan(PlanSummary, Document):
     input_warnings: tuple[str, ...]
     shards: tuple[PlannedShard, ...]
 
+    @pydantic.model_validator(mode="after")
+    def _add_features(self) -> Self:
+        return self._require_features([self.codec])
+
 
 class Merge(Document):
     """merge.json: written first, as a plan is."""
@@ -132,6 +144,10 @@ class Manifest(Document):
     shards: tuple[ShardEntry, ...]
     numbered_ids: NumberedIds = False
 
+    @pydantic.model_validator(mode="after")
+    def _add_features(self) -> Self:
+        return self._require_features(shard.codec for shard in self.shards)
+
     def field(self, name: str) -> StoredField | None:
         return next((field for field in self.fields if field.name == name), None)
 
@@ -143,6 +159,15 @@ class Manifest(Document):
             names += map(str, earlier) if isinstance(earlier, list) else []
         names += [str(shard.codec) for shard in self.shards if shard.codec.lossy]
         return list(dict.fromkeys(names))
+
+    @property
+    def coarse_unsupervised(self) -> bool:
+        """Whether some final states are too coarse for a loss, since their rows need none."""
+        for name in self.lossy_codecs():
+            with contextlib.suppress(UsageError):
+                if Codec.parse(name).unsupervised_error:
+                    return any(field.name.startswith("last_hidden") for field in self.fields)
+        return False
 
     def row_errors(self) -> dict[str, RowError]:
         """Return, by column, the error that was measured while the lossy shards were written."""

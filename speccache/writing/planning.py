@@ -134,7 +134,7 @@ class Planner:
         """
         cached = {name: value for name, value in plan.identity.items() if name != TOKENS}
         require_same(self._folder, cached, self._identify(plan.identity))
-        ours = plan.model_copy(update=self._described())
+        ours = plan.model_copy(update=self._described(self._codec))
         require_same(self._folder, _description(plan), _description(ours))
         if isinstance(self.source, PlainPrompts):
             with self.prepare(plan, None, reporter):
@@ -212,10 +212,10 @@ class Planner:
         source = self.source.identify(pinned)
         return join_identity(self._fields, {"seed": self._seed}, self.recipe.identity, source)
 
-    def _described(self) -> dict[str, Any]:
+    def _described(self, codec: Codec) -> dict[str, Any]:
         return {
             "fields": self._fields,
-            "codec": self._codec,
+            "codec": codec,
             "target": self.recipe.target,
             "tokenizer": self.source.tokenizer,
             "has_head": self.recipe.head_bytes > 0,
@@ -230,7 +230,9 @@ class Planner:
     ) -> Preparation:
         predicting = np.array(spool.predicting_rows, np.int64)
         tensor_bytes = self._sizes.tensor_bytes(lengths, predicting[order])
-        shard_tokens = self._shard_tokens or default_shard_tokens(int(lengths.sum()), tensor_bytes)
+        shard_tokens = self._shard_tokens or default_shard_tokens(
+            int(lengths.sum()), tensor_bytes, self.recipe.pack_tokens
+        )
         later = set(np.flatnonzero(np.array(spool.turn_numbers)[order] > 1).tolist())
         cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts, later))
         lossy = sum(c.hidden and self._codec.lossy for c in columns_of(self._fields).values())
@@ -278,7 +280,7 @@ class Planner:
             input_reject_reasons=dict(spool.reject_reasons.most_common(32)),
             input_warnings=report.warnings,
             shards=(),
-            **self._described(),
+            **self._described(self._codec),
         )
         # Without the parser's version, so that a repair makes an older cache's lost plan exactly.
         origin = {name: value for name, value in self._origin.items() if name != ROW_PARSER}
@@ -307,9 +309,15 @@ def _parsed_otherwise(facts: str) -> str:
     )
 
 
-def default_shard_tokens(total_tokens: int, total_bytes: int) -> int:
+def default_shard_tokens(total_tokens: int, total_bytes: int, pack_tokens: int = 0) -> int:
     share = min(max(total_bytes // _DEFAULT_SHARDS, _MIN_SHARD_BYTES), _MAX_SHARD_BYTES)
-    return max(1, share * total_tokens // total_bytes)
+    tokens, most = (
+        max(1, size * total_tokens // total_bytes) for size in (share, _MAX_SHARD_BYTES)
+    )
+    if not pack_tokens:
+        return tokens
+    # A forward never spans shards, and sharded ranks wait for the largest forward of each step.
+    return min(max(tokens - tokens % pack_tokens, pack_tokens), most)
 
 
 def cut_shards(
@@ -361,5 +369,7 @@ def _order(spool: Spool, seed: int | None) -> NDArray[np.int64]:
 
 
 def _description(plan: Plan) -> dict[str, Any]:
-    members = plan.model_dump(mode="json", include={"codec", "target", "tokenizer", "has_head"})
+    members = plan.model_dump(mode="json", include={"target", "tokenizer", "has_head"})
+    # By its spelling, since a cache keeps the version of the codec that it was begun with.
+    members["codec"] = str(plan.codec)
     return members | {field.name: field.model_dump(mode="json") for field in plan.fields}

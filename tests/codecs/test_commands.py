@@ -26,7 +26,7 @@ from tests.support.commands import run_python
 )
 def test_an_error_is_a_percentage_or_a_fraction(text, spelt, error):
     codec = Codec.parse(text)
-    assert (str(codec), codec.settings) == (spelt, {"error": error})
+    assert (str(codec), codec.settings) == (spelt, {"error": error, "version": 2})
     assert Codec.parse(spelt) == codec
 
 
