@@ -93,7 +93,7 @@ def test_a_resume_counts_the_shards_that_it_did_not_check(tmp_path):
     data, cache = save_rows(tmp_path / "rows.jsonl", conversations(6)), tmp_path / "cache"
     command = ("capture", "--model", save_model(tmp_path / "model"), "--data", data)
     command += ("--out", cache, "--shard-tokens", 1)
-    assert run_json(*command)["unchecked_resumed_shards time"] == 0
+    assert run_json(*command)["unchecked_resumed_shards"] == 0
     for name in ("manifest.json", "shards/000002.arrow"):
         (cache / name).unlink()
-    assert run_json(*command)["unchecked_resumed_shards time"] == 5
+    assert run_json(*command)["unchecked_resumed_shards"] == 5
