@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from speccache.checks.field_sizes import describe_field, stored_fields
 from speccache.checks.logit_distance import PredictionDifference, Predictions
+from speccache.checks.summary import describe_contents
 from speccache.checks.validation import validate
 from speccache.format import paths
 from speccache.format.fields import Column
@@ -220,6 +222,19 @@ def _compare_heads(a: Cache, b: Cache, result: Comparison) -> None:
         result.differences.append("the target's embedding, norm or head weights differ")
 
 
+def _describe_fields(a: Cache, b: Cache) -> list[str]:
+    """Give the size and the recorded error of each field that the two store differently."""
+    texts = []
+    for cache in (a, b):
+        contents = describe_contents(cache.manifest, stored_fields(cache.store, cache.manifest))
+        texts.append({entry["name"]: describe_field(entry) for entry in contents["fields"]})
+    return [
+        f"{name}: {text}; against {texts[1][name]}"
+        for name, text in texts[0].items()
+        if texts[1].get(name, text) != text
+    ]
+
+
 def _note_metadata(a: Cache, b: Cache, result: Comparison) -> None:
     identities = joint_identity(a.manifest), joint_identity(b.manifest)
     result.notes += [f"identity {name}: {x} against {y}" for name, x, y in differences(*identities)]
@@ -229,6 +244,7 @@ def _note_metadata(a: Cache, b: Cache, result: Comparison) -> None:
     codecs = [", ".join(dict.fromkeys(str(s.codec) for s in c.manifest.shards)) for c in (a, b)]
     if codecs[0] != codecs[1]:
         result.notes.append(f"codec: {codecs[0]} against {codecs[1]}")
+        result.notes += _describe_fields(a, b)
     for name, x, y in (
         ("shards", len(a.manifest.shards), len(b.manifest.shards)),
         ("rejected", a.manifest.totals.rejected, b.manifest.totals.rejected),

@@ -2,41 +2,25 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from speccache.checks.samples import spread
-from speccache.errors import DamagedFileError
-from speccache.reading.description import read_description
+from speccache.checks.records import sample_records
 from speccache.storage import Store
 
 _WARNING_SHARE = 0.2
-# So many records are read, in this range of shards.
-_RECORDS, _LEAST_SHARDS, _MOST_SHARDS = 20_000, 4, 64
-_READS_AT_ONCE = 4
 
 
 def describe_cut_answers(store: Store, shards: Mapping[str, int]) -> dict[str, Any]:
     """Return members for a report. `shards` has the samples of each shard of generated answers."""
-    paths = [path for path, samples in shards.items() if samples]
-    wanted = _RECORDS * len(paths) // max(1, sum(shards.values()))
-    chosen = [paths[n] for n in spread(len(paths), min(max(wanted, _LEAST_SHARDS), _MOST_SHARDS))]
-
-    def count(path: str) -> Counter[str] | None:
-        try:
-            with store.open(path) as file:
-                records = read_description(file).records
-        except DamagedFileError:  # That is for `validate` to report.
-            return None
-        return Counter(str(record.attributes.get("finish_reason")) for record in records)
-
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        counts = [found for found in pool.map(count, chosen) if found is not None]
+    counts = [
+        Counter(str(record.attributes.get("finish_reason")) for record in records)
+        for records in sample_records(store, shards)
+    ]
     reasons = sum(counts, Counter[str]())
     if not (answers := reasons["length"] + reasons["stop"]):
         return {}
     share = reasons["length"] / answers
-    sampled = len(counts) < len(paths)
+    sampled = len(counts) < sum(map(bool, shards.values()))
     cut = {"cut": reasons["length"], "answers": answers, "share": share, "sampled": sampled}
     if share <= _WARNING_SHARE:
         return {"cut_answers": cut}

@@ -11,10 +11,10 @@ import numpy as np
 from speccache.errors import UsageError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
-from speccache.format.codec import EARLIER_CODECS, Codec
 from speccache.format.fields import Layer, columns_of
 from speccache.format.values import to_float32
 from speccache.reading.cache import Cache
+from speccache.reading.codec_errors import codec_errors
 from speccache.reading.head_arrays import Array, HeadArrays
 from speccache.reading.identity import joint_identity
 from speccache.reading.reader import Reader
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 #: Values by column, a row for each token: floats as float32, integers as int64.
 Rows = dict[str, Array]
 TOKEN_FIELDS = ("input_ids", "loss_mask")
-# The row error of another tool's float8_e4m3fn states. Three bits of mantissa give about 2.6%.
-_FP8_ERROR = 0.03
 
 
 class Samples:
@@ -127,19 +125,7 @@ class Samples:
 
     @cached_property
     def _codec_errors(self) -> dict[str, float]:
-        errors = dict.fromkeys(self.states, 0.0)
-        # Take the worst shard's error, since a merged cache may mix codecs.
-        for shard in self.manifest.shards:
-            for name, error in shard.row_errors.items():
-                errors[name] = max(errors.get(name, 0.0), error.mean)
-        # The source of a conversion leaves no measured error, only its codec's target error.
-        earlier = 0.0
-        for plan in self.manifest.plans:
-            names = plan.identity.get(EARLIER_CODECS)
-            with contextlib.suppress(UsageError):
-                aims = [_usual_error(str(n)) for n in names] if isinstance(names, list) else []
-                earlier = max(earlier, sum(aims))
-        return {name: error + earlier for name, error in errors.items()}
+        return codec_errors(self.manifest)
 
     def spread(self, most: int) -> list[int]:
         intact = np.delete(np.arange(len(self)), list(self.skipped))
@@ -174,10 +160,6 @@ def _allocate_blas_buffers() -> None:
     require_spare_memory()
     square = np.zeros((256, 256), np.float32)
     np.matmul(square, square)
-
-
-def _usual_error(codec: str) -> float:
-    return _FP8_ERROR if codec == "fp8" else Codec.parse(codec).error
 
 
 def spread(count: int, most: int) -> list[int]:

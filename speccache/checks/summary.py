@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from speccache.checks.cut_answers import describe_cut_answers
+from speccache.checks.field_sizes import Members, planned_fields, stored_fields
 from speccache.checks.repeats import count_repeats
 from speccache.errors import DamagedCacheError, DamagedFileError
 from speccache.foreign.declared import Declared
@@ -37,6 +38,7 @@ def inspect(
         if store.exists(paths.MANIFEST):
             manifest = folder.read_manifest(store)
             report = describe_manifest(store, manifest) | describe_answers(store, manifest)
+            report |= describe_contents(manifest, stored_fields(store, manifest))
             # A damaged cache is still described. Its damage is for `validate` to report.
             with contextlib.suppress(DamagedCacheError):
                 return report | {"repeats": count_repeats(Cache(path))}
@@ -81,7 +83,8 @@ def describe_answers(store: Store, manifest: Manifest) -> dict[str, Any]:
     return describe_cut_answers(store, shards)
 
 
-def describe_contents(document: Manifest | Plan) -> dict[str, Any]:
+def describe_contents(document: Manifest | Plan, more: Members | None = None) -> dict[str, Any]:
+    more = planned_fields(document) if isinstance(document, Plan) else more or {}
     contents = document.model_dump(
         mode="json", include={"format_version", "fields", "target", "tokenizer"}
     )
@@ -90,6 +93,7 @@ def describe_contents(document: Manifest | Plan) -> dict[str, Any]:
         field["bytes_per_token"] = sum(
             c.token_bytes for c in columns if c.field.name == field["name"]
         )
+        field |= more.get(field["name"], {})
     aux = next((field for field in contents["fields"] if field["name"] == "aux_hidden"), None)
     return contents | {"layers": aux["layers"] if aux else []}
 

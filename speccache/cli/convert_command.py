@@ -121,4 +121,7 @@ def convert(
         if report.get("digest"):
             rows = views.cache_rows(report)
         state = "go" if dry_run else "complete"
-        terminal.result(report, views.table(f"{destination} ({to}): {state}", rows))
+        lines = [*views.table(f"{destination} ({to}): {state}", rows)]
+        if codec and "fields" in report:
+            lines += views.table("Fields", views.field_rows(report))
+        terminal.result(report, lines)

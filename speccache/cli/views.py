@@ -7,6 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from speccache.checks.cut_answers import cut_answers_text
+from speccache.checks.field_sizes import describe_field
 from speccache.cli.terminal import printable
 from speccache.format.fields import TOPK_FIELDS
 from speccache.reading.folder import HOW_TO_FINISH
@@ -56,7 +57,7 @@ def field_rows(report: Mapping[str, Any]) -> dict[str, str]:
         if layers:
             parts.append("layers " + ",".join(map(str, layers)))
         parts += [f"{name} {value}" for name, value in field["attributes"].items()]
-        size = f"{field['bytes_per_token']:,} B a token"
+        size = describe_field(field)
         parts.append(f"up to {size}" if field["name"] in TOPK_FIELDS else size)
         rows[field["name"]] = ", ".join(parts)
     return rows

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from speccache.checks.summary import describe_manifest
+from speccache.checks.field_sizes import stored_fields
+from speccache.checks.summary import describe_contents, describe_manifest
 from speccache.converting.added_topk import AddedTopk
 from speccache.converting.conversion import Conversion, lossy_codecs
 from speccache.converting.prompts import (
@@ -77,6 +78,7 @@ def convert_to_ours(
             if preflight.refusal:
                 raise PreflightError(preflight.refusal)
             totals = preflight.plan.totals.model_dump()
+            totals["fields"] = describe_contents(preflight.plan)["fields"]
             return totals | {"bytes": preflight.plan.planned_bytes, "complete": preflight.complete}
         with writer:
             job.require_same_times()
@@ -87,7 +89,9 @@ def convert_to_ours(
             _copy(dataset, writer, max_reject_rate, topk)
     if is_rank_zero:
         job.remove_times()
-    return describe_manifest(job.store, writer.manifest)
+    manifest = writer.manifest
+    stored = stored_fields(job.store, manifest) if is_rank_zero else None
+    return describe_manifest(job.store, manifest) | describe_contents(manifest, stored)
 
 
 def _recipe(job: Conversion, dataset: Dataset, topk: AddedTopk | None) -> Recipe:

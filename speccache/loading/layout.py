@@ -14,6 +14,7 @@ from speccache.format.fields import FIELD_ALIASES
 from speccache.loading.arguments import require_whole
 from speccache.loading.collate import pad_rows, padding_value
 from speccache.loading.packing import packed_filler
+from speccache.reading.codec_errors import warn_of_coarse_logits
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -80,6 +81,8 @@ class Layout(ABC):
                     f"was captured with {words} among its --fields, and leave out `fields`."
                 )
             raise self.refusal(f"needs {' and '.join(lacking)}, which {cause}")
+        if {"last_hidden", "last_hidden_prenorm"} & {*fields}:
+            warn_of_coarse_logits(self.dataset.manifest, repr(self.dataset))
         self.fields += fields
 
     def select(self, dataset: Dataset) -> Dataset:

@@ -15,6 +15,7 @@ from speccache.checks.teacher.pairing import (
     TOPK,
     Gaps,
     Pairing,
+    is_coarse,
     largest,
     state_gap,
 )
@@ -28,6 +29,8 @@ _LAYER_TOKENS = RUN_ROWS
 _SEARCHED = 64
 #: States further off than this are not those of the same text.
 _UNRELATED = 0.2
+#: Under a coarse codec, a hypothesis must leave less than this share of a gap.
+_NEARER = 0.95
 _BEFORE_NORM = "the final state is from before the norm"
 
 
@@ -36,7 +39,7 @@ def describe_gap(name: str, gap: float) -> str:
 
 
 class Causes:
-    """`mismatches` has, for each pairing, the gaps that are past their limits."""
+    """`mismatches` has, for each pairing, the gaps that need a cause."""
 
     def __init__(
         self,
@@ -44,10 +47,12 @@ class Causes:
         runs: TeacherRuns,
         pairings: Sequence[Pairing],
         mismatches: Sequence[Gaps],
+        limits: Gaps,
         reporter: Reporter,
     ) -> None:
         self._samples = samples
         self._runs = runs
+        self._limits = limits
         self._reporter = reporter
         self._remaining = {p: dict(found) for p, found in zip(pairings, mismatches, strict=True)}
         self._causes: dict[Pairing, list[str]] = {pairing: [] for pairing in pairings}
@@ -76,13 +81,27 @@ class Causes:
         if names:
             self._causes[pairing].append(cause)
 
+    def _accounts_for(self, name: str, gap: float, left: float, most: float = np.inf) -> bool:
+        """Whether a hypothesis that leaves `left` of a gap explains it, counted up to `most`."""
+        # No hypothesis removes the codec's own error.
+        if is_coarse(self._samples, name) and left <= self._limits[name]:
+            return left < _NEARER * gap
+        return left < EXPLAINED * min(gap, most)
+
     def _try_shifts(self, pairing: Pairing) -> None:
+        mismatches = self._remaining[pairing]
+        left = {
+            name: {shift: pairing.gap(name, shift) for shift in SHIFTS}
+            for name in mismatches
+            if name not in (LOGPROBS, HEAD, EMBEDDING)
+        }
         for shift in SHIFTS:
             names = [
                 name
-                for name, gap in self._remaining[pairing].items()
-                if name not in (LOGPROBS, HEAD, EMBEDDING)
-                and pairing.gap(name, shift) < EXPLAINED * gap
+                for name, gaps in left.items()
+                if name in mismatches
+                and not any(other < gaps[shift] for other in gaps.values())
+                and self._accounts_for(name, mismatches[name], gaps[shift])
             ]
             self._explain(pairing, names, shift_cause(", ".join(names), shift))
 
@@ -108,7 +127,8 @@ class Causes:
     def _try_values(
         self, pairing: Pairing, name: str, stored: Array, truth: Array, cause: str
     ) -> None:
-        if state_gap(stored, truth) < EXPLAINED * min(self._remaining[pairing].get(name, 0), 0.5):
+        gap = self._remaining[pairing].get(name, 0)
+        if self._accounts_for(name, gap, state_gap(stored, truth), 0.5):
             self._explain(pairing, [name], cause)
 
     def _try_other_samples(self, pairing: Pairing) -> None:
@@ -132,7 +152,7 @@ class Causes:
             start, stop = int(positions[0]), int(positions[-1]) + 1
             found = samples.read(other, [name], start, stop)[name][positions - start]
             own = state_gap(excerpt.rows[name][indices], truth)
-            if state_gap(found, truth) < EXPLAINED * min(own, _UNRELATED):
+            if self._accounts_for(name, own, state_gap(found, truth), _UNRELATED):
                 self._explain(
                     pairing,
                     [name for name in mismatches if name not in (HEAD, EMBEDDING)],
@@ -167,7 +187,7 @@ class Causes:
         last = f"aux_hidden.{self._runs.target.num_layers - 1}"
         stated = last if name == "last_hidden_prenorm" else name
         best = min(gaps, key=gaps.__getitem__)
-        if not gaps[best] < EXPLAINED * min(gaps.get(stated, np.inf), _UNRELATED):
+        if not self._accounts_for(name, gaps.get(stated, np.inf), gaps[best], _UNRELATED):
             return None
         if (name, best) == ("last_hidden", last):
             return _BEFORE_NORM

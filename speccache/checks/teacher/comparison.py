@@ -19,7 +19,9 @@ from speccache.checks.teacher.pairing import (
     TOPK,
     Gaps,
     Pairing,
+    is_coarse,
     largest,
+    rival_layers,
 )
 from speccache.checks.teacher.runs import TeacherRuns
 from speccache.errors import UsageError
@@ -36,6 +38,9 @@ _NOISE_MULTIPLE = 2.5
 _CEILING = 0.5
 _NATS_PER_STATE_ERROR = 3
 _ROUTES_FLOOR = 0.1
+#: One of two gaps is clearly smaller under this share of the other. The margin is for a codec that
+#: predicts a layer from the one before it, which brings the two a little closer.
+_CLEARLY_NEARER = 0.9
 
 
 def compare_with_teacher(findings: Findings, runs: TeacherRuns, reporter: Reporter) -> None:
@@ -48,7 +53,9 @@ def compare_with_teacher(findings: Findings, runs: TeacherRuns, reporter: Report
         findings.failed(_CHECK, f"the cache is of another model: {difference}")
         return
     excerpts = [_read_excerpt(samples, number) for number in numbers]
-    layers = [n for n in samples.layers if n != "final" and n < runs.target.num_layers]
+    wanted = {n for n in samples.layers if n != "final"}
+    wanted.update(*(rival_layers(samples, name) for name in samples.states))
+    layers = sorted(n for n in wanted if -1 <= n < runs.target.num_layers)
     recompute = partial(runs.run, excerpts, _fields_to_recompute(findings, runs), layers)
     precision = _precision(samples, excerpts)
     # Most CPUs multiply 16-bit floats slowly, and a GPU holds only half as many 32-bit ones.
@@ -84,10 +91,33 @@ def compare_with_teacher(findings: Findings, runs: TeacherRuns, reporter: Report
     mismatches = [
         {name: gap for name, gap in found.items() if gap > limits[name]} for found in gaps
     ]
-    causes = Causes(samples, runs, pairings, mismatches, reporter).name(dtype)
+    _compare_with_rivals(findings, pairings, mismatches)
+    causes = Causes(samples, runs, pairings, mismatches, limits, reporter).name(dtype)
     findings.by_sample(
         _CHECK, causes, f"{len(numbers)} samples; {_describe(samples, worst, limits)}"
     )
+
+
+def _compare_with_rivals(
+    findings: Findings, pairings: Sequence[Pairing], mismatches: Sequence[Gaps]
+) -> None:
+    """Add the coarse columns that pass their limit, but lie nearer to another layer or token."""
+    samples, undecided = findings.samples, []
+    for name in (name for name in samples.states if is_coarse(samples, name)):
+        ratios = []
+        for pairing, found in zip(pairings, mismatches, strict=True):
+            if name not in found:
+                ratios.append(pairing.rival_ratio(name))
+                if ratios[-1] < _CLEARLY_NEARER:
+                    found[name] = pairing.gap(name)
+        if ratios and min(ratios) >= _CLEARLY_NEARER and max(ratios) <= 1 / _CLEARLY_NEARER:
+            undecided.append(name)
+    if undecided:
+        findings.inconclusive(
+            "neighbouring layers and tokens",
+            f"the codec's error hides how they differ from {', '.join(undecided)}. A small raw "
+            "capture with the same settings can tell",
+        )
 
 
 def _in_doubt(samples: Samples, gaps: Sequence[Gaps], limits: Gaps) -> bool:
@@ -167,7 +197,10 @@ def _limit(samples: Samples, name: str, state_error: float) -> float:
 
 def _describe(samples: Samples, worst: Gaps, limits: Gaps) -> str:
     states = [name for name in samples.states if name in worst]
-    shown = [max(states, key=worst.__getitem__)] if states else []
+    # Each field has its own limit under a codec, so the worst column of each is shown.
+    states.sort(key=worst.__getitem__)
+    shown = sorted({samples.columns[name].field.name: name for name in states}.values())
+    shown = shown if any(map(samples.codec_error, states)) else states[-1:]
     return "; ".join(
         f"{name} {describe_gap(name, worst[name])} off, {describe_gap(name, limits[name])} allowed"
         for name in (*shown, LOGPROBS, TOPK, ROUTES)

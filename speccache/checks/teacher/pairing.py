@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from speccache.checks.gaps import Distributions, Excerpt, TopKComparison, row_errors
+from speccache.checks.gaps import SHIFTS, Distributions, Excerpt, TopKComparison, row_errors
 from speccache.checks.meaning import final_states
 from speccache.checks.samples import Rows, Samples, spread
 from speccache.format.fields import TOPK_FIELDS
@@ -19,6 +19,10 @@ RUN_ROWS = 32
 _HEAD_ROWS = 16
 #: One run of rows may be so many times further off than the whole sample.
 _RUN_SLACK = 4
+#: Past this error, a codec's noise can hide the difference between two layers or two tokens.
+_COARSE_ERROR = 0.025
+#: That noise is even along a sample, unlike rounding.
+_COARSE_RUN_SLACK = 1.5
 
 Gaps = dict[str, float]
 
@@ -27,13 +31,23 @@ def largest(gaps: Sequence[Gaps]) -> Gaps:
     return {name: max(other.get(name, 0) for other in gaps) for found in gaps for name in found}
 
 
-def state_gap(stored: Array, truth: Array) -> float:
+def is_coarse(samples: Samples, name: str) -> bool:
+    return samples.codec_error(name) > _COARSE_ERROR
+
+
+def rival_layers(samples: Samples, name: str) -> tuple[int, ...]:
+    """Return the layers that the codec's noise could make a column pass for."""
+    layer = samples.columns[name].layer
+    return (layer - 1, layer + 1) if layer is not None and is_coarse(samples, name) else ()
+
+
+def state_gap(stored: Array, truth: Array, run_slack: float = _RUN_SLACK) -> float:
     """Use medians, since rounding can send a token to another expert and change its row a lot."""
     if not len(stored):
         return np.nan
     errors = row_errors(stored, truth)
     runs = np.array_split(errors, max(1, len(errors) // RUN_ROWS))
-    return float(max(np.median(errors), max(map(np.median, runs)) / _RUN_SLACK))
+    return float(max(np.median(errors), max(map(np.median, runs)) / run_slack))
 
 
 class Pairing:
@@ -64,9 +78,25 @@ class Pairing:
         present, indices = self.excerpt.shifted(np.arange(len(self.excerpt.positions)), shift)
         stored, truth = rows[name][indices], self.truth[name][present]
         if name != ROUTES:
-            return state_gap(stored, truth)
+            return self._state_gap(name, stored, truth)
         foreign = (stored[..., None] != truth[..., None, :]).all(-1)[stored >= 0]
         return float(foreign.mean()) if len(foreign) else np.nan
+
+    def rival_ratio(self, name: str) -> float:
+        """Return a column's gap to the nearest neighbouring layer or token, over its own gap.
+
+        A codec's noise adds equally to both gaps, so it does not hide which is smaller.
+        """
+        stored = self.excerpt.rows[name]
+        if len(stored) < RUN_ROWS // 2:  # A few rows can be nearer by chance.
+            return 1
+        layers = (self.truth.get(f"aux_hidden.{n}") for n in rival_layers(self.samples, name))
+        gaps = [self._state_gap(name, stored, rows) for rows in layers if rows is not None]
+        return min(gaps + [self.gap(name, shift) for shift in SHIFTS]) / (self.gap(name) or 1e-30)
+
+    def _state_gap(self, name: str, stored: Array, truth: Array) -> float:
+        slack = _COARSE_RUN_SLACK if is_coarse(self.samples, name) else _RUN_SLACK
+        return state_gap(stored, truth, slack)
 
     def noise(self, rows: Rows) -> Gaps:
         """Return the gaps that a cache of the teacher's own second run would have."""
