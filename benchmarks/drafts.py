@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from filelock import FileLock
 from server_capture import serving
 
 import speccache
@@ -35,20 +36,29 @@ REPOSITORY = Path(__file__).parents[1]
 LAUNCHER = REPOSITORY / "producers" / "speccache_sglang" / "server" / "launch_cpu.py"
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LAYERS = {TARGET: "1,14,27", LARGER_TARGET: "1,15,29"}
 SAMPLED = Policy(20, temperature=0.7)
 #: Prompts to train on, from the data's start, and to measure on, from its end.
 PROMPTS = {"states": 240, "states-held-out": 80, "policy": 128, "policy-held-out": 200}
 PROMPTS |= {"swap": 64, "swap-held-out": 32}
 DECODED_PROMPTS, PROMPT_CHARACTERS, NEW_TOKENS, LONGEST_BLOCK = 8, 300, 64, 7
-CODECS, SEEDS = ("raw", "compact", "compact:2.3%"), (0, 1, 2)
 LEAST_LENGTH, SERVED_TOLERANCE = 1.3, 0.02
 
 Result = dict[str, Any]
 
 
 class Study:
-    def __init__(self, data: Path, work: Path, scale: float, sglang: Path | None) -> None:
+    def __init__(
+        self,
+        data: Path,
+        work: Path,
+        scale: float,
+        sglang: Path | None,
+        target: str = TARGET,
+        capture: Callable[..., speccache.Manifest] = speccache.capture,
+    ) -> None:
         self.work, self.scale, self.sglang = work, scale, sglang
+        self.target, self.capture = target, capture
         work.mkdir(parents=True, exist_ok=True)
         rows = [
             row
@@ -72,16 +82,19 @@ class Study:
                 chosen = sorted(
                     rows[: self.scaled(count)], key=lambda row: len(row["messages"][0]["content"])
                 )
-            (work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in chosen))
+            path, text = work / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in chosen)
+            if not path.exists() or path.read_text() != text:  # Another process may be reading it.
+                path.write_text(text)
 
     def once(self, name: str, run: Callable[[], Result]) -> Result:
         path = self.work / f"{name}.json"
-        if not path.exists():
-            started = time.process_time()
-            result = run() | {"cpu_seconds": time.process_time() - started}
-            path.with_suffix(".partial").write_text(json.dumps(result))
-            path.with_suffix(".partial").replace(path)
-            print(f"{name}: {result['cpu_seconds']:.0f} CPU seconds", file=sys.stderr, flush=True)
+        with FileLock(f"{path}.lock"):  # Several processes may share --work.
+            if not path.exists():
+                started = time.process_time()
+                result = run() | {"cpu_seconds": time.process_time() - started}
+                path.with_suffix(".partial").write_text(json.dumps(result))
+                path.with_suffix(".partial").replace(path)
+                print(f"{name}: {result['cpu_seconds']:.0f} CPU seconds", file=sys.stderr)
         return dict(json.loads(path.read_text()))
 
     def scaled(self, count: int) -> int:
@@ -90,15 +103,15 @@ class Study:
     def cache(self, name: str) -> Path:
         """The target's own answers to the prompts of that name."""
         settings = (
-            {"layers": "1,14,27", "temperature": 0}
+            {"layers": LAYERS[self.target], "temperature": 0}
             if name.startswith("states")
             else {"fields": "topk", **vars(SAMPLED)}
         )
-        settings |= {"model": LARGER_TARGET if name.startswith("policy") else TARGET}
+        settings |= {"model": LARGER_TARGET if name.startswith("policy") else self.target}
         settings |= {"data": self.work / f"{name}.jsonl", "out": self.work / name, "dtype": "fp32"}
         settings |= {"generate": True, "max_new_tokens": NEW_TOKENS + LONGEST_BLOCK}
         settings |= {"device": "cpu", "engine_options": {"decode_tokens": 6144}}
-        self.once(name, lambda: {"digest": speccache.capture(**settings).digest})
+        self.once(name, lambda: {"digest": self.capture(**settings).digest})
         return self.work / name
 
     def train(self, name: str, example: str, cache: Path, **more: Any) -> Result:
@@ -237,35 +250,12 @@ def show_served(study: Study) -> bool:
     return abs(served["accept_length"] - own["accept_length"]) <= SERVED_TOLERANCE
 
 
-def show_codecs(study: Study) -> bool:
-    def run(codec: str, seed: int) -> Result:
-        name, cache = codec.replace(":", "-").removesuffix("%"), study.cache("states")
-        if codec != "raw":
-            raw, cache = cache, study.work / f"states-{name}"
-            study.once(cache.name, lambda: speccache.convert(raw, cache, codec=codec))
-        name = "eagle3" if (codec, seed) == ("raw", 0) else f"eagle3-{name}-{seed}"
-        return study.train(name, "eagle3", cache, seed=seed)
-
-    runs = [[run(codec, seed) for codec in CODECS] for seed in SEEDS]
-    lengths = np.array([[accept_length(run)[0] for run in row] for row in runs])
-    for number, codec in enumerate(CODECS):
-        own, changes = lengths[:, number], lengths[:, number] - lengths[:, 0]
-        print(
-            f"{codec}: by seed {' '.join(f'{length:.3f}' for length in own)}, mean "
-            f"{own.mean():.3f}, deviation {own.std(ddof=1):.3f}, against raw "
-            f"{with_error(changes.mean(), changes, '+')}; "
-            f"{np.mean([row[number]['data_wait_share'] for row in runs]):.2%} waiting for data."
-        )
-    return True
-
-
 PARTS: dict[str, Callable[[Study], bool]] = {
     "eagle3": lambda study: show_attached(study, "eagle3"),
     "dspark": lambda study: show_attached(study, "dspark"),
     "external": show_external,
     "swapped": show_swapped,
     "sglang": show_served,
-    "codecs": show_codecs,
 }
 
 
