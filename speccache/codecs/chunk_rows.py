@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 class ChunkRows:
     """The chunks lie end to end. Each tensor is made when it is first used, without a wait."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, lengths: Sequence[int], loss_mask: NDArray[Any], device: torch.device
+    ) -> None:
         self.lengths = np.array(lengths, np.int64)
         self.starts = self.lengths.cumsum() - self.lengths
+        self.loss_mask = loss_mask
         self._device = device
 
     def __len__(self) -> int:

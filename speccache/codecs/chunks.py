@@ -53,10 +53,12 @@ class ChunkEncoder:
             from speccache.codecs import hidden
 
             base = latest if column.base else None
-            if quantised is None:
-                block = hidden.encode(self.codec, column, rows, base, values.get("loss_mask"))
-            else:
+            if quantised is not None and quantised.states is None:
                 block = hidden.pack(self.codec, column, quantised, slot, rows, base)
+            else:
+                if quantised is not None and quantised.states is not None:
+                    rows[...] = quantised.states[slot].view(rows.dtype)
+                block = hidden.encode(self.codec, column, rows, base, values["loss_mask"])
             slot, latest = slot + 1, block.base
             blocks.append(_padded(column, len(rows), block.data))
             if block.errors is not None:

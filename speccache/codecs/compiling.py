@@ -72,3 +72,9 @@ def _compile(
 def inline(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a helper of kernels."""
     return cast(Callable[P, R], numba.njit(error_model="numpy", inline="always")(function))
+
+
+def subroutine(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a long helper of kernels, which numba would take many seconds to inline."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Callable[P, R], numba.njit(error_model="numpy", **options)(function))

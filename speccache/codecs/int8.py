@@ -5,59 +5,42 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import decode_loops
-from speccache.codecs.decode_loops import DTYPES
-from speccache.codecs.rows import ScaledRows, reciprocal, to_bfloat16
+from speccache.codecs import int8_loops
+from speccache.codecs.int8_loops import WORDS
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockReader, plain
-from speccache.format.codec import INT8_GROUP
-from speccache.format.fields import Field
-
-# A value this many spreads from its channel's mean is stored exactly, and spares its group.
-_MOST_SPREADS = 6
-# So is one that would be off by more than these shares of itself and of its row's norm.
-_MOST_OF_VALUE, _MOST_OF_ROW = 0.02, 0.007
-# Statistics leave out rows this many times more peaked than most, such as attention sinks.
-_MOST_PEAKEDNESS = 3
-# Multiples of a row's scale. They keep every product far from float32's ends.
-_TINY, _HUGE = 2.0**-16, 2.0**24
+from speccache.codecs.stages import EncodedBlock, Quantised
+from speccache.format.codec import INT8_GROUP, Codec
+from speccache.format.fields import Column, Field
 
 
-def encode(field: Field, values: NDArray[Any]) -> bytes:
-    rows = ScaledRows.measure(field, values, _HUGE)
-    (tokens, width), groups = values.shape, -(-values.shape[1] // INT8_GROUP)
-    scale_bits, scales = to_bfloat16(rows.scales[:, None])
-    scaled = rows.values * reciprocal(scales)
-    # Rows of zeros say nothing of the others.
-    counted = scales[:, 0] > 0 if scales.any() else np.ones(tokens, np.bool_)
-    most = _MOST_PEAKEDNESS * np.median(rows.peakedness[counted])
-    usual = scaled[counted & (rows.peakedness <= most)]
-    means = usual.mean(0)
-    mean_bits, means = to_bfloat16(np.where(np.abs(means) > _TINY, means, 0))
-    usual -= means
-    spreads = np.sqrt(np.square(usual, out=usual).mean(0))
-    # A few rows say little of a channel, so all channels lend it some of their spread.
-    spread_bits, spreads = to_bfloat16(spreads + max(np.median(spreads), 0.25) / len(usual))
+def encode(
+    codec: Codec, column: Column, values: NDArray[Any], base: object, loss_mask: object
+) -> EncodedBlock:
+    (tokens, width), dtype = values.shape, column.field.dtype
+    by_channel = np.empty((2, width), np.uint16)
+    by_row = np.empty((tokens, 1 + -(-width // INT8_GROUP)), np.uint16)
+    codes, errors = np.empty(values.shape, np.int8), np.empty(tokens, np.float32)
+    words, positions = values.view(WORDS[dtype]), np.empty(values.size, np.uint32)
+    count = int8_loops.quantise[dtype](words, by_channel, by_row, codes, positions, errors)
+    exact = Scattered(positions[:count].astype(np.int64), words.take(positions[:count]))
+    return Int8Chunk(dtype, by_channel, by_row, codes, exact).block(errors)
 
-    padded = np.zeros((tokens, groups, INT8_GROUP), np.float32)
-    deviations = padded.reshape(tokens, -1)[:, :width]
-    np.multiply(scaled - means, 1 / spreads, out=deviations)
-    deviations[scales[:, 0] == 0] = 0
-    np.logical_or(rows.exact, np.abs(deviations) > _MOST_SPREADS, out=rows.exact)
-    deviations[rows.exact] = 0
-    peaks = np.maximum(np.abs(padded).max(2), _TINY)
-    step_bits, steps = to_bfloat16(peaks * scales / 127)
-    padded *= (scales * reciprocal(steps))[:, :, None]
-    codes = np.rint(deviations)
 
-    # Only a channel with a wide spread can be that far off.
-    allowed = _MOST_OF_ROW * width**0.5
-    wide = np.flatnonzero(spreads * peaks.max() / 254 > allowed)
-    errors = np.abs(codes[:, wide] - deviations[:, wide]) * spreads[wide]
-    errors *= peaks[:, wide // INT8_GROUP] / 127
-    rows.exact[:, wide] |= errors > _MOST_OF_VALUE * np.abs(scaled[:, wide]) + allowed
-    by_row = np.hstack([scale_bits, step_bits])
-    return plain(mean_bits, spread_bits, by_row, codes.astype(np.int8)) + rows.exact_list()
+def pack(
+    codec: Codec, column: Column, chunk: Quantised, slot: int, out: NDArray[Any], base: object
+) -> EncodedBlock:
+    arrays = chunk.arrays
+    listed = slice(*arrays["spans"][slot, chunk.number])
+    parts = Int8Chunk(
+        column.field.dtype,
+        arrays["by_channel"][slot, chunk.number].view(np.uint16),
+        arrays["by_row"][slot, chunk.rows].view(np.uint16),
+        arrays["codes"][slot, chunk.rows],
+        Scattered(arrays["positions"][listed].astype(np.int64), arrays["values"][listed]),
+    )
+    parts.write(0, out)
+    return parts.block(arrays["errors"][slot, chunk.rows])
 
 
 class Int8Chunk(NamedTuple):
@@ -80,7 +63,13 @@ class Int8Chunk(NamedTuple):
             Scattered.parse(block, field.storage_dtype.type, tokens * width),
         )
 
+    def block(self, squared_errors: NDArray[np.float32]) -> EncodedBlock:
+        positions, values = self.exact
+        listed = np.append(len(positions), positions).astype(np.uint32)
+        data = plain(self.by_channel, self.by_row, self.codes, listed, values)
+        return EncodedBlock(data, np.sqrt(squared_errors, dtype=np.float64))
+
     def write(self, first: int, out: NDArray[Any]) -> None:
-        words, dtype = out.view(np.uint16), DTYPES[self.dtype]
-        decode_loops.scale_int8(self.by_channel, self.by_row, self.codes, dtype, first, words)
-        self.exact.put(first, words)
+        words = out.view(WORDS[self.dtype])
+        int8_loops.scale_codes[self.dtype](self.by_channel, self.by_row, self.codes, first, words)
+        self.exact.put(first, out.view(np.uint16))

@@ -5,31 +5,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import decode_loops
-from speccache.codecs.sections import BlockReader, byte_planes, pack
-from speccache.format.fields import Field
+from speccache.codecs import huffman, lossless_loops
+from speccache.codecs.sections import BlockReader, pack
+from speccache.codecs.stages import EncodedBlock
+from speccache.format.codec import Codec
+from speccache.format.fields import Column, Field
 
-# Over fewer rows, the channels' offsets cost more than they save.
-_LEAST_ROWS = 8
 
-
-def encode(values: NDArray[Any]) -> bytes:
-    words = values.view(np.uint16)
-    top = words[:, 1::2] if values.itemsize == 4 else words
-    high = (top >> 7).astype(np.uint8)
-    lower = [(top << 1 | top >> 15).astype(np.uint8)]
-    if values.itemsize == 4:
-        lower += byte_planes(words[:, ::2])[::-1]
-    by_row = high.mean(1)
-    by_channel = high.mean(0) - by_row.mean() if len(high) >= _LEAST_ROWS else 0 * high[0]
-    # Centred on the commonest fraction, the rows' offsets agree most often.
-    by_row += np.rint(by_row.mean()) - by_row.mean()
-    offsets = [np.rint(mean).astype(np.int64).astype(np.uint8) for mean in (by_channel, by_row)]
-    return (
-        pack([np.concatenate(offsets)])
-        + pack([high - offsets[0] - offsets[1][:, None]])
-        + pack(lower)
-    )
+def encode(
+    codec: Codec, column: Column, values: NDArray[Any], base: object, loss_mask: object
+) -> EncodedBlock:
+    offsets, high = np.empty(sum(values.shape), np.uint8), np.empty(values.shape, np.uint8)
+    lower = np.empty((values.itemsize - 1, *values.shape), np.uint8)
+    lossless_loops.split_planes(values.view(np.uint16), offsets, high, lower)
+    pieces = [pack([offsets]), *huffman.pieces([high]), *huffman.pieces(list(lower))]
+    return EncodedBlock(b"".join(pieces))
 
 
 class LosslessChunk(NamedTuple):
@@ -47,6 +37,4 @@ class LosslessChunk(NamedTuple):
         )
 
     def write(self, first: int, out: NDArray[Any]) -> None:
-        by_channel, by_row = self.offsets[: out.shape[1]], self.offsets[out.shape[1] :]
-        words = out.view(np.uint16)
-        decode_loops.join_planes(by_channel, by_row, self.high, self.lower, first, words)
+        lossless_loops.join_planes(*self, first, out.view(np.uint16))

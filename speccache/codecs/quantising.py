@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from speccache.codecs import int8_quantising
 from speccache.codecs.chunk_rows import ChunkRows
 from speccache.codecs.stages import Quantised
 from speccache.format.codec import Codec
@@ -18,7 +19,7 @@ from speccache.format.fields import Column
 #: bytes must not depend on the other chunks, which may hold NaN.
 Stage = Callable[[Codec, Sequence[Column], torch.Tensor, ChunkRows], dict[str, torch.Tensor]]
 
-_STAGES: dict[str, Stage] = {}
+_STAGES: dict[str, Stage] = {"int8": int8_quantising.quantise}
 
 
 def has_device_stage(codec: Codec) -> bool:
@@ -33,13 +34,19 @@ class QuantisedForward:
         states: [columns, tokens, width] in the stored dtype, with the chunks end to end. It must
             stay unchanged until `split`.
         lengths: Each chunk's tokens.
+        loss_mask: The chunks' masks, end to end, on the host.
     """
 
     def __init__(
-        self, codec: Codec, columns: Sequence[Column], states: torch.Tensor, lengths: Sequence[int]
+        self,
+        codec: Codec,
+        columns: Sequence[Column],
+        states: torch.Tensor,
+        lengths: Sequence[int],
+        loss_mask: Any = None,
     ) -> None:
         self._states, self._lengths = states, lengths
-        rows = ChunkRows(lengths, states.device)
+        rows = ChunkRows(lengths, loss_mask, states.device)
         #: To be copied to the host. Their shapes follow from the arguments' shapes alone.
         self.tensors = _STAGES[codec.name](codec, columns, states, rows)
 

@@ -48,9 +48,16 @@ def pack(groups: Sequence[NDArray[Any]]) -> bytes:
             pieces.append(stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
         pieces.append(stream.compress(as_bytes(group)))
     data = b"".join([*pieces, stream.flush()])
-    if size - len(data) < max(_LEAST_SAVING, size // _LEAST_SAVING):
-        data = plain(*groups)
-    return _COUNT.pack(len(data)) + data
+    return b"".join(with_size([data if is_worth_packing(size, len(data)) else plain(*groups)]))
+
+
+def is_worth_packing(size: int, packed: int) -> bool:
+    return size - packed >= max(_LEAST_SAVING, size // _LEAST_SAVING)
+
+
+def with_size(pieces: Sequence[Bytes]) -> list[Bytes]:
+    """Make a section of a frame's pieces, or of the plain bytes."""
+    return [_COUNT.pack(sum(map(len, pieces))), *pieces]
 
 
 def byte_planes(values: NDArray[Any]) -> list[NDArray[np.uint8]]:
@@ -88,6 +95,12 @@ class BlockReader:
         rest = self._data[self._position :]
         if rest and np.frombuffer(rest, np.uint8).any():
             raise BlockError("has bytes left over")
+
+    def skip(self, mark: bytes) -> bool:
+        """Step over these bytes, if they come next."""
+        found = self._data[self._position : self._position + len(mark)] == mark
+        self._position += found * len(mark)
+        return found
 
     def count(self) -> int:
         count: int = _COUNT.unpack(self.take(_COUNT.size))[0]

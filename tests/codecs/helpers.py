@@ -34,7 +34,9 @@ def states(token_ids, width=WIDTH, columns=3):
 def encode(codec, field, values):
     """The block of one chunk in a field's first column."""
     column = next(iter(columns_of([field]).values()))
-    return bytes(encode_block(Codec.parse(codec), column, values.copy()).data)
+    return bytes(
+        encode_block(Codec.parse(codec), column, values.copy(), None, np.ones(len(values))).data
+    )
 
 
 def prompt(name, token_ids):

@@ -1,0 +1,257 @@
+"""Sections under a Huffman code alone, as Zstandard frames without matches (RFC 8878).
+
+The library cannot be told to seek no matches. In bytes of low entropy it finds many by chance,
+which takes most of its time, saves nothing and slows the decoder. So these loops write the frame.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from speccache.codecs import sections
+from speccache.codecs.compiling import INTEGER, array, kernel, subroutine
+from speccache.format.hashing import Bytes, as_bytes
+
+Array = NDArray[Any]
+
+# The magic number, a window of one block, and the content's size.
+_FRAME = struct.Struct("<6sI")
+_FRAME_START = b"\x28\xb5\x2f\xfd\x80\x38"
+_BLOCK_BYTES, _MOST_BITS = 1 << 17, 11
+# Under this size, building the tables takes longer than the library's search.
+_LEAST_BYTES = 1 << 15
+# A block's headers and its code's description take less than this.
+_MOST_OVERHEAD = 256
+# Frequencies are estimated from about this many bytes.
+_SAMPLE = 1 << 14
+# The others are scanned for rare values in pieces of this size.
+_SCAN = 512
+
+# A code is described by its weights, which are under an FSE code of 64 states. With these shares
+# of the states, the weights of any code fit in the 127 bytes that they may take.
+_SHARES = (16, 12, 8, 8, 8, 4, 2, 2, 1, 1, 1, 1)
+
+
+def _describe_shares() -> NDArray[np.uint8]:
+    bits, count, left = 1, 4, sum(_SHARES) + 1
+    for share in _SHARES:
+        size, value = left.bit_length(), share + 1
+        short = (1 << size) - 1 - left
+        bits |= (value + short if value >> (size - 1) else value) << count
+        count, left = count + size - (value < short), left - share
+    return np.frombuffer(bits.to_bytes(-(-count // 8), "little"), np.uint8)
+
+
+def _transitions() -> NDArray[np.int64]:
+    """For a weight and the state that is to follow: the state, and its bits and their number."""
+    weights = np.empty(64, np.int64)
+    weights[np.arange(64) * 43 % 64] = np.repeat(np.arange(len(_SHARES)), _SHARES)
+    table = np.empty((len(_SHARES), 64, 3), np.int64)
+    for weight, share in enumerate(_SHARES):
+        for rank, state in enumerate(np.flatnonzero(weights == weight).tolist(), share):
+            count = 7 - rank.bit_length()
+            for bits in range(1 << count):
+                table[weight, (rank << count) - 64 + bits] = state, bits, count
+    return table
+
+
+_SHARES_DESCRIPTION, _TRANSITIONS = _describe_shares(), _transitions()
+
+
+def pack(groups: Sequence[Array]) -> Bytes:
+    """Return a section, as `sections.pack` does."""
+    return b"".join(pieces(groups))
+
+
+def pieces(groups: Sequence[Array]) -> list[Bytes]:
+    """Return a section of these arrays, to be joined. Each gets a Huffman code of its own."""
+    size = sum(group.nbytes for group in groups)
+    if size < _LEAST_BYTES * max(1, len(groups)):
+        return [sections.pack(groups)]
+    plain = [as_bytes(group) for group in groups if group.size]
+    symbols = [np.frombuffer(group, np.uint8) for group in plain]
+    counts = np.zeros((len(plain), 256), np.int64)
+    estimate = sum(map(_sample, symbols, counts))
+    # A Huffman code spends at least a bit on a byte, so matches do better on long runs.
+    if (2 * counts.max(1) >= counts.sum(1)).any():
+        return [sections.pack(groups)]
+    if not sections.is_worth_packing(size, estimate):
+        return sections.with_size(plain)
+    frame: list[Bytes] = [_FRAME.pack(_FRAME_START, size)]
+    for number, data in enumerate(symbols, 1):
+        # A block's streams are written before it is known whether they are shorter.
+        out = np.empty(len(data) * 3 // 2 + _MOST_OVERHEAD, np.uint8)
+        frame.append(out[: _write_blocks(data, counts[number - 1], number == len(plain), out)].data)
+    packed = sum(map(len, frame))
+    return sections.with_size(frame if sections.is_worth_packing(size, packed) else plain)
+
+
+@kernel(array("uint8"), array("int64", writable=True))
+def _sample(data: Array, counts: Array) -> int:
+    """Count some of the bytes, and estimate the size of all under their code."""
+    # An odd stride meets every channel.
+    for at in range(0, len(data), len(data) // _SAMPLE | 1):
+        counts[data[at]] += 1
+    total, bits = 0, 0
+    for count in counts:
+        total += count
+    for count in counts:
+        # In integers, so that every machine decides alike: a logarithm, linear between octaves.
+        ratio = np.float32(total / max(count, 1)).view(np.int32) - (127 << 23)
+        bits += count * (ratio >> 15)
+    return int(bits // total * len(data) >> 11)
+
+
+@subroutine
+def _pair(data: Array, at: Any) -> Any:
+    return np.uint16(data[at] | data[at + np.uint64(1)] << 8)
+
+
+@subroutine
+def _put(out: Array, at: Any, value: Any, size: int) -> None:
+    for n in range(size):
+        out[np.uint64(at) + np.uint64(n)] = np.uint64(value) >> np.uint64(8 * n)
+
+
+@subroutine
+def _find_rare(data: Array, counts: Array) -> None:
+    """Give a count to every byte that occurs. Few lie outside the run around the commonest."""
+    low = span = np.int64(0)
+    for symbol in range(256):
+        low = symbol if counts[symbol] > counts[low] else low
+    while span < 255 and counts[low - 1 & 255]:
+        low, span = low - 1, span + 1
+    while span < 255 and counts[low + span + 1 & 255]:
+        span += 1
+    for start in range(0, len(data), _SCAN):
+        piece, furthest = data[start : start + _SCAN], np.uint8(0)
+        for n in range(len(piece)):
+            furthest = max(furthest, np.uint8(piece[n] - low))
+        if furthest > span:
+            for byte in piece:
+                if not counts[byte]:
+                    counts[byte] = 1
+
+
+@subroutine
+def _code_lengths(counts: Array, lengths: Array) -> int:
+    """Build Huffman trees, with the rarest counts raised until one is shallow enough."""
+    sizes, nodes = np.empty(256, np.int64), np.empty(256, np.int64)
+    parents = np.empty(512, np.int64)
+    least, longest = 1, _MOST_BITS + 1
+    while longest > _MOST_BITS:
+        left = 0
+        for symbol in range(256):
+            parents[symbol] = 0
+            if counts[symbol]:
+                sizes[left], nodes[left], left = max(counts[symbol], least), symbol, left + 1
+        for parent in range(256, 255 + left):
+            size = parents[parent] = 0
+            for _ in range(2):
+                best = 0
+                for n in range(left):
+                    best = n if sizes[n] < sizes[best] else best
+                size, parents[nodes[best]], left = size + sizes[best], parent, left - 1
+                sizes[best], nodes[best] = sizes[left], nodes[left]
+            sizes[left], nodes[left], left = size, parent, left + 1
+        longest = 0
+        for symbol in range(256):
+            length, node = 0, symbol
+            while parents[node]:
+                length, node = length + 1, parents[node]
+            lengths[symbol], longest = length, max(longest, length)
+        least = max(2 * least, sizes[0] >> _MOST_BITS + 1)
+    return longest
+
+
+@subroutine
+def _describe(lengths: Array, longest: int, out: Array, start: int) -> int:
+    """Write the weights under their FSE code, backwards, in two interleaved states."""
+    at = start + 1
+    for byte in _SHARES_DESCRIPTION:
+        out[at], at = byte, at + 1
+    bits = count = np.int64(0)
+    states = np.zeros(2, np.int64)
+    # The weight of the last value with a code follows from the others.
+    last = 255
+    while not lengths[last]:
+        last -= 1
+    for symbol in range(last - 1, -1, -1):
+        weight = longest + 1 - lengths[symbol] if lengths[symbol] else 0
+        move = _TRANSITIONS[weight, states[symbol & 1]]
+        states[symbol & 1] = move[0]
+        if symbol < last - 2:
+            bits, count = bits | move[1] << count, count + move[2]
+        out[at] = bits
+        at, bits, count = at + (count >> 3), bits >> (count & 8), count & 7
+    _put(out, at, bits | (states[1] | states[0] << 6 | 1 << 12) << count, 3)
+    at += (count + 20) >> 3
+    out[start] = at - start - 1
+    return at
+
+
+@subroutine
+def _write_stream(data: Array, codes: Array, pairs: Array, out: Array, start: int) -> int:
+    """Write codes from the last to the first. A table's entry is a code, then a byte of length."""
+    u = np.uint64
+    at, bits, count, whole = u(start), u(0), u(0), len(data) // 4
+    for n in range(len(data) - 1, 4 * whole - 1, -1):
+        bits |= u(codes[data[n]] >> 8) << count
+        count += u(codes[data[n]] & 255)
+    for n in range(whole - 1, -1, -1):
+        _put(out, at, bits, 8)
+        at, bits, count = at + (count >> u(3)), bits >> (count & u(56)), count & u(7)
+        late, early = u(pairs[_pair(data, u(4 * n + 2))]), u(pairs[_pair(data, u(4 * n))])
+        bits |= (late >> u(8) | early >> u(8) << (late & u(63))) << count
+        count += (late + early) & u(255)
+    _put(out, at, bits | u(1) << count, 8)
+    return int(np.int64(at + (count >> u(3))) + 1)
+
+
+@kernel(array("uint8"), array("int64", writable=True), INTEGER, array("uint8", writable=True))
+def _write_blocks(data: Array, counts: Array, ends_frame: bool, out: Array) -> int:
+    """Write blocks under one code, and return their size. `data` has three values or more."""
+    _find_rare(data, counts)
+    lengths, codes = np.empty(256, np.int64), np.zeros(256, np.uint32)
+    longest, code = _code_lengths(counts, lengths), 0
+    for length in range(longest, 0, -1):
+        for symbol in range(256):
+            if lengths[symbol] == length:
+                codes[symbol], code = code << 8 | length, code + 1
+        code >>= 1
+    pairs = np.empty(1 << 16, np.uint32)
+    for second in range(256):
+        late = codes[second]
+        if late:
+            for first in range(256):
+                early = codes[first]
+                pairs[second << 8 | first] = (early >> 8 << 8 + (late & 255)) + (early & 255) + late
+
+    end, described = 0, False
+    for start in range(0, len(data), _BLOCK_BYTES):
+        block = data[start : start + _BLOCK_BYTES]
+        size, quarter = len(block), (len(block) + 3) // 4
+        last = 1 if ends_frame and start + size == len(data) else 0
+        at = end + 3 + size
+        if size >= _MOST_OVERHEAD:
+            jumps = end + 8 if described else _describe(lengths, longest, out, end + 8)
+            at = jumps + 6
+            for n in range(4):
+                stream, before = block[n * quarter : (n + 1) * quarter], at
+                at = _write_stream(stream, codes, pairs, out, at)
+                if n < 3:
+                    _put(out, jumps + 2 * n, at - before, 2)
+        if at + 1 < end + 3 + size:
+            # Literals in four streams, with a new code or the one before, and then no sequences.
+            _put(out, end + 3, (15 if described else 14) | size << 4 | (at - end - 8) << 22, 5)
+            out[at], kind, size, described = 0, 2, at - end - 2, True
+        else:
+            kind = 0
+            for n in range(size):
+                out[np.uint64(end + 3 + n)] = block[n]
+        _put(out, end, last | kind << 1 | size << 3, 3)
+        end += 3 + size
+    return end
