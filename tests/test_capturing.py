@@ -1,9 +1,12 @@
 """What a capture tells its user, and `speccache.capture` beside the command."""
 
+import json
+
 import pytest
 
 import speccache
-from tests.support.commands import run_json
+from speccache.writing import job, timing
+from tests.support.commands import run, run_json
 from tests.support.models import conversations, save_model, save_rows
 
 
@@ -39,6 +42,25 @@ def test_a_dry_run_on_a_half_done_cache_shows_the_samples_that_are_left(config, 
     done = report["shards_done"]
     assert done < 3
     assert [sample["id"] for sample in report["examples"]] == ["row0", "row1", "row2"][done:]
+
+
+def test_the_summary_says_where_the_time_went_and_what_to_change(config, tmp_path, monkeypatch):
+    # Only a read of a shard's prompts takes any time.
+    now, read = [0.0], job.read_prepared
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(
+        job, "read_prepared", lambda *a: (now.__setitem__(0, now[0] + 2), read(*a))[1]
+    )
+    command = ("capture", "--config", config, "--out")
+    report = run_json(*command, tmp_path / "a")["time"]
+    assert (report["seconds"]["storage"], report["forward_share"]) == (6, 0)
+    assert report["waited_for"] == "storage" and "--codec" in report["advice"]
+    (record,) = (tmp_path / "a").glob("runs/*.json")
+    assert json.loads(record.read_text())["time"] == report["seconds"]
+    assert run_json(*command, tmp_path / "a")["time"] is None
+    shown = run(*command, tmp_path / "b")
+    assert "(forward 0%, storage 100%)" in shown.stderr
+    assert "forward 0%, storage 100%" in shown.stdout and report["advice"] in shown.stdout
 
 
 def test_keywords_win_over_the_config_file(config, tmp_path):

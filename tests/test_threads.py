@@ -5,7 +5,8 @@ import os
 import pytest
 
 from speccache import threads
-from speccache.plugin import available_cores
+from speccache.plugin import Rank, available_cores
+from speccache.writing.ranks import count_local_ranks
 
 
 def v1(folder, quota):
@@ -39,6 +40,29 @@ def test_cores_are_the_lowest_of_affinity_and_cgroup_quotas(
     monkeypatch.setattr(threads, "_CGROUP_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     assert available_cores() == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "own", "parents", "quota", "expected"),
+    [
+        ({}, 128, 128, None, 128),
+        ({"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "a"}, 32, 32, None, 4),
+        ({"LOCAL_WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "a"}, 12, 128, None, 12),
+        ({"LOCAL_WORLD_SIZE": "8"}, 128, 128, 20, 3),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 128, 128, None, 32),
+        ({"SLURM_STEP_TASKS_PER_NODE": "4,8(x12)"}, 128, 128, None, 16),
+        ({"SLURM_STEP_TASKS_PER_NODE": "8"}, 6, 6, None, 6),
+    ],
+)
+def test_a_rank_gets_its_share_of_the_nodes_cores(
+    monkeypatch, variables, own, parents, quota, expected
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(parents if pid else own))
+    monkeypatch.setattr(threads, "_cgroup_core_limits", lambda: [quota] if quota else [])
+    assert threads.rank_cores(count_local_ranks(Rank(0, 100))) == expected
 
 
 def test_a_process_pinned_to_one_core_counts_one():

@@ -17,7 +17,7 @@ from speccache.storage import open_store
 from tests.storage.seaweedfs import ACCESS_KEY, BUCKET, SECRET_KEY, SeaweedFS
 from tests.storage.writer_process import write
 from tests.support.batches import assert_same_batch
-from tests.support.caches import files_of, make_prompts, make_values, write_cache
+from tests.support.caches import files_of, hidden, make_prompts, make_values, write_cache
 from tests.support.commands import finish, python, run, run_json, run_python
 from tests.support.models import conversations, save_model, save_rows
 
@@ -100,6 +100,25 @@ def test_two_ranks_write_the_bytes_of_one(server, url, small):
         shares = [finish(process)[0].split() for process in (first, second)]
     assert all(shares) and sorted(shares[0] + shares[1]) == [f"s{n}" for n in range(8)]
     assert published(server, url) == files_of(small[0])
+
+
+def test_several_shards_are_uploaded_at_once(server, url, tmp_path, monkeypatch):
+    # Three shards of 34 MB, so each goes in parts. No upload begins until all three are staged.
+    prompts, fields = make_prompts([1400] * 3), hidden(width=4000)
+    barrier, client = threading.Barrier(3), s3fs.S3FileSystem(use_listings_cache=False)
+    put_file, together = client.put_file, []
+
+    def put_together(source, key, **options):
+        if "/shards/" in key and key not in together:
+            together.append(key)
+            barrier.wait(60)
+        return put_file(source, key, **options)
+
+    monkeypatch.setattr(client, "put_file", put_together)
+    for location in (url, tmp_path):
+        write_cache(location, prompts, fields, shard_tokens=1400)
+    assert len(together) == 3 and not barrier.broken
+    assert published(server, url) == files_of(tmp_path)
 
 
 def test_a_killed_upload_shows_nothing_and_the_resume_clears_it_away(server, url, tmp_path):

@@ -1,5 +1,6 @@
 """A capture as a process of its own: `python -m tests.storage.writer_process URL KIND [SEED]`."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -19,11 +20,14 @@ def write(location, kind, seed=0):
 
 
 def die_after_the_first_part():
-    call = s3fs.S3FileSystem._call_s3
+    call, has_first_shard = s3fs.S3FileSystem._call_s3, asyncio.Event()
 
     async def call_and_die(self, method, *arguments, **options):
         result = await call(self, method, *arguments, **options)
+        if method == "put_object" and "/shards/" in options["Key"]:
+            has_first_shard.set()
         if method == "upload_part":
+            await has_first_shard.wait()
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 

@@ -1,0 +1,176 @@
+"""Values on a GPU, real or simulated, give the files that the same values on the host give."""
+
+import dataclasses
+import itertools
+import json
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import speccache
+from speccache import Field, Writer
+from speccache.writing import device_batch, sample_values
+from tests.codecs.helpers import ERRORS, prompt, read, row_errors, states
+from tests.core.test_spec import description_of
+from tests.support import caches
+from tests.support.caches import files_of, hidden, make_prompts, make_values, same_bits
+from tests.support.gpu import simulated_gpu
+
+ROUTES = Field(name="routed_experts", dtype="int8", shape=(2, 2))
+FIELDS = [*hidden(layers=(-1, 2)), *caches.topk(), ROUTES]
+PROMPTS = make_prompts([5, 300, 1, 40, 17, 9, 260, 3, 8, 21])
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def use_gpu(request, monkeypatch):
+    """Gives a function, after which values on the device that it returns take a GPU's path."""
+    return lambda: "cuda" if request.param == "cuda" else simulated_gpu(monkeypatch) and "cpu"
+
+
+def write(folder, device, fields=FIELDS, prompts=PROMPTS, values=make_values, **options):
+    """The producer overwrites its values as soon as `write` returns."""
+    recipe = speccache.Recipe(fields, {}, target=caches.TARGET)
+    recipe = dataclasses.replace(recipe, **options.pop("recipe", {}))
+    with Writer(folder, prompts, recipe, max_reject_rate=1, **options) as writer:
+        for sample in itertools.chain.from_iterable(writer.batches()):
+            if sample.id == "s4":
+                writer.reject(sample, "the producer says so")
+                continue
+            given = {
+                name: tensor.to(device, torch.int32 if tensor.dtype == torch.int64 else None)
+                for name, tensor in values(fields, sample).items()
+            }
+            writer.write(sample, given)
+            for tensor in given.values():
+                tensor.zero_()
+    return files_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("codec", "fields"),
+    [("raw", FIELDS), ("lossless", FIELDS), ("raw", hidden("float32")), ("int8", caches.topk())],
+)
+def test_the_files_are_those_of_the_host(tmp_path, use_gpu, codec, fields):
+    options = {"codec": codec, "shard_tokens": 400, "recipe": {"forward_tokens": 320}}
+    expected = write(tmp_path / "host", "cpu", fields, **options)
+    assert write(tmp_path / "gpu", use_gpu(), fields, **options) == expected
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("bfloat16", 8), ("float16", 100), ("float32", 4)])
+def test_the_device_rejects_what_the_host_does(tmp_path, use_gpu, dtype, width):
+    spoilers = [
+        ("aux_hidden", (2, 1, 3), np.nan),
+        ("last_hidden", (1, 0), -np.inf),
+        ("last_hidden", (3, -1), 70_000.0),
+        ("last_hidden", 2, [0.0, -0.0] * (width // 2)),
+        ("last_hidden", 2, [-1.0, 1.0] * (width // 2)),
+        ("last_hidden", 2, 1e-10),
+        ("aux_hidden", (1, 1), -0.5),
+        ("aux_hidden", (1, 0), 0.0),
+        ("aux_hidden", (slice(None), 0), 0.0),
+        ("topk_logprobs", 1, [-2.0, -1.0, -3.0]),
+    ]
+
+    def values(fields, sample):
+        made = {name: tensor.float() for name, tensor in make_values(fields, sample).items()}
+        if (number := int(sample.id[1:]) - 5) >= 0:
+            name, index, value = spoilers[number]
+            made[name][index] = torch.tensor(value)
+        return made | {"topk_ids": made["topk_ids"].long()}
+
+    arguments = (hidden(dtype, (-1, 2), width) + caches.topk(), make_prompts([4] * 15), values)
+    expected = write(tmp_path / "host", "cpu", *arguments)
+    rejected = {json.loads(line)["id"] for line in expected["rejects.jsonl"].splitlines()}
+    assert {"s5", "s6", "s8", "s13", "s14"} <= rejected and not {"s9", "s12"} & rejected
+    assert write(tmp_path / "gpu", use_gpu(), *arguments) == expected
+
+
+def test_an_integer_that_its_field_cannot_hold_is_an_error(tmp_path, use_gpu):
+    def values(fields, sample):
+        return {"routed_experts": torch.full((len(sample), 2, 2), 128)}
+
+    with pytest.raises(speccache.UsageError, match="int8 cannot hold"):
+        write(tmp_path, use_gpu(), [ROUTES], values=values)
+
+
+def test_each_forward_is_one_copy_into_one_buffer_and_the_producer_never_waits(
+    tmp_path, monkeypatch
+):
+    simulation = simulated_gpu(monkeypatch)
+    prompts = [prompt(f"p{n}", [n] * 10) for n in range(24)]
+    write(tmp_path / "a", "cpu", prompts=prompts, recipe={"forward_tokens": 65})
+    assert (len(simulation.copies), len(simulation.pinned)) == (4, 1)
+    # A producer that takes a whole shard at once states the size of its forwards.
+    write(tmp_path / "b", "cpu", prompts=prompts, recipe={"pack_tokens": 80})
+    assert len(simulation.copies) == 4 + 3
+    assert simulation.waiters and threading.current_thread() not in simulation.waiters
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(sample_values.SampleLayout, "new_states"), (device_batch, "Transfer")]
+)
+def test_a_full_gpu_loses_no_sample(tmp_path, monkeypatch, caplog, owner, name):
+    expected = write(tmp_path / "host", "cpu")
+    original, calls = getattr(owner, name), itertools.count()
+
+    def every_other(*arguments):
+        if next(calls) % 2:
+            raise torch.OutOfMemoryError
+        return original(*arguments)
+
+    simulated_gpu(monkeypatch)
+    monkeypatch.setattr(owner, name, every_other)
+    assert write(tmp_path / "gpu", "cpu") == expected
+    assert caplog.text.count("The GPU has no room") == 1
+
+
+@pytest.mark.parametrize("codec", ["int8", "compact"])
+def test_a_lossy_codec_keeps_its_error_and_its_shared_prefixes(tmp_path, use_gpu, codec):
+    random = np.random.default_rng(0)
+    system = random.integers(caches.VOCABULARY, size=40)
+    tails = [random.integers(caches.VOCABULARY, size=n) for n in (30, 300, 0, 20, 5)]
+    prompts = [prompt(f"p{n}", [*system, *tail]) for n, tail in enumerate(tails)]
+    given = {p.id: states(p.input_ids).bfloat16() for p in prompts}
+    given["p0"][50, 1, 7] = torch.nan
+
+    def values(fields, sample):
+        rows = given[sample.id].clone()
+        return {"aux_hidden": rows[:, :-1], "last_hidden": rows[:, -1]}
+
+    prompts = [prompt("alone", system[::-1]), *prompts]
+    given["alone"] = states(system[::-1]).bfloat16()
+    options = {"codec": codec, "recipe": {"forward_tokens": 500}}
+    write(tmp_path, use_gpu(), hidden(width=100), prompts, values, **options)
+    dataset, decoded = speccache.Dataset(tmp_path), read(tmp_path)
+    assert dataset.ids == ("alone", "p1", "p2", "p3", "p4")
+    assert 0 < row_errors([given[name] for name in dataset.ids], decoded).mean() < ERRORS[codec]
+    _, records, _ = description_of(tmp_path / "shards" / "000000.arrow")
+    assert len({tuple(record["blocks"][0][-1]) for record in records[1:]}) == 1
+    assert same_bits(decoded[1][:40], decoded[2])
+    assert speccache.validate(tmp_path, meaning=False).valid
+
+
+@pytest.mark.cuda
+def test_write_makes_no_blocking_call_and_waits_for_its_own_stream(tmp_path):
+    expected = write(tmp_path / "host", "cpu", hidden(), PROMPTS[:4])
+    recipe = speccache.Recipe(hidden(), {}, target=caches.TARGET)
+    ready = [{n: t.cuda() for n, t in make_values(hidden(), p).items()} for p in PROMPTS[:4]]
+    torch.cuda.synchronize()
+    with (
+        Writer(tmp_path / "gpu", PROMPTS[:4], recipe, max_reject_rate=1) as writer,
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
+        for batch in writer.batches():
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                for sample, values in zip(batch, ready, strict=True):
+                    torch.cuda._sleep(50_000_000)
+                    late = {name: tensor.clone() for name, tensor in values.items()}
+                    writer.write(sample, late)
+                    for tensor in late.values():
+                        tensor.zero_()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert files_of(tmp_path / "gpu") == expected

@@ -1,0 +1,190 @@
+"""The write path's stages run beside each other, within their bounds, and fail together."""
+
+import errno
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+import speccache
+from speccache import CaptureError, Dataset, Writer
+from speccache.storage import local, open_store, remote
+from speccache.writing import coded_shard, host_memory, pipeline, shard_sink, shard_writer
+from speccache.writing.publisher import MAX_STAGED_SHARDS, Publisher, count_staged_shards
+from tests.support import caches
+from tests.support.caches import (
+    files_of,
+    hidden,
+    make_prompts,
+    make_values,
+    same_bits,
+    write_cache,
+)
+
+RECIPE = speccache.Recipe(hidden(), {}, target=caches.TARGET)
+PROMPTS = make_prompts([4] * 12)
+
+
+def before(monkeypatch, owner, name, step):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: (step(*a), original(*a, **k))[1])
+
+
+def before_publishing(monkeypatch, step):
+    def for_shards(file):
+        if file.path.startswith("shards/"):
+            step(int(file.path[7:13]))
+
+    before(monkeypatch, local._LinkedFile, "publish", for_shards)
+
+
+def published(folder):
+    return sorted(int(path.stem) for path in folder.glob("shards/*"))
+
+
+def test_shards_are_published_at_once_and_no_more_than_five_are_staged(tmp_path, monkeypatch):
+    write_cache(tmp_path / "plain", PROMPTS, shard_tokens=4)
+    # None of the first five is published until all are finished, and the sixth wants room.
+    barrier, rooms, staged = threading.Barrier(MAX_STAGED_SHARDS + 1), itertools.count(), []
+    before_publishing(monkeypatch, lambda n: n < MAX_STAGED_SHARDS and barrier.wait(60))
+    before(
+        monkeypatch,
+        Publisher,
+        "await_room",
+        lambda _: next(rooms) == MAX_STAGED_SHARDS and barrier.wait(60),
+    )
+    before(
+        monkeypatch,
+        shard_writer.ShardWriter,
+        "open",
+        lambda shard, _: staged.append(len(staged) + 1 - len(published(tmp_path / "cache"))),
+    )
+    write_cache(tmp_path / "cache", PROMPTS, shard_tokens=4)
+    assert max(staged) == MAX_STAGED_SHARDS
+    assert files_of(tmp_path / "cache") == files_of(tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("room", "ranks", "count"), [(10**6, 8, 5), (4800, 8, 3), (100, 1, 1)])
+def test_a_small_tmpdir_gets_fewer_shards(monkeypatch, room, ranks, count):
+    monkeypatch.setattr(remote.RemoteStore, "staging_room", lambda store: room)
+    assert count_staged_shards(open_store("memory://any"), 100, ranks) == count
+
+
+def test_a_producer_may_reuse_its_buffers(tmp_path, monkeypatch):
+    release = threading.Event()
+    before(monkeypatch, shard_sink.ShardSink, "check", lambda *a: release.wait(60))
+    buffers = make_values(hidden(), PROMPTS[0])
+    with Writer(tmp_path, PROMPTS, RECIPE) as writer:
+        for prompt in itertools.chain.from_iterable(writer.batches()):
+            for name, tensor in make_values(hidden(), prompt).items():
+                buffers[name].copy_(tensor)
+            writer.write(prompt, buffers)
+        # Nothing has been stored yet: the loop ran beside the writing, not behind it.
+        release.set()
+    for sample, prompt in zip(Dataset(tmp_path), PROMPTS, strict=True):
+        assert same_bits(sample["aux_hidden"], make_values(hidden(), prompt)["aux_hidden"])
+
+
+def test_a_slow_disk_holds_the_producer_back_four_forwards_ahead(tmp_path, monkeypatch):
+    fields, prompts = hidden(width=1024), make_prompts([16] * 20)
+    recipe = speccache.Recipe(fields, {}, target=caches.TARGET, forward_tokens=17)
+    monkeypatch.setattr(pipeline, "_LEAST_QUEUE_BYTES", 0)
+    monkeypatch.setattr(host_memory, "_LEAST_POOLED_BYTES", 0)
+    is_full, stored, leads = threading.Event(), [], []
+    before(monkeypatch, pipeline.Pipeline, "_waiting", lambda _: is_full.set())
+    before(
+        monkeypatch,
+        shard_writer.ShardWriter,
+        "_add_record",
+        lambda *a: (is_full.wait(60), stored.append(1)),
+    )
+    with Writer(tmp_path, prompts, recipe) as writer:
+        for number, (prompt,) in enumerate(writer.batches()):
+            leads.append(number - len(stored))
+            writer.write(prompt, make_values(fields, prompt))
+    assert max(leads) == 4
+    for sample, prompt in zip(Dataset(tmp_path), prompts, strict=True):
+        assert same_bits(sample["last_hidden"], make_values(fields, prompt)["last_hidden"])
+
+
+def test_lent_memory_never_overlaps_and_grows_for_a_large_sample(monkeypatch):
+    monkeypatch.setattr(host_memory, "_LEAST_POOLED_BYTES", 100)
+    random, leases = np.random.default_rng(0), []
+
+    def release_one():
+        mark, lease = leases.pop(random.integers(len(leases)))
+        assert (lease.buffer == mark).all()
+        lease.release()
+
+    memory = host_memory.HostMemory(4096, threading.Lock)
+    monkeypatch.setattr(memory._changed, "wait", release_one)
+    for number in range(1000):
+        lease = memory.take(6000 if number == 500 else int(random.integers(1, 1500)))
+        lease.buffer[:] = number % 251
+        leases.append((number % 251, lease))
+        held = sum(len(lease.buffer) for _, lease in leases)
+        assert held <= memory.capacity == (4096 if number < 500 else 16384)
+
+
+STAGES = {
+    "check": (shard_sink.ShardSink, "check"),
+    "encode": (coded_shard.CodedShardWriter, "_encode"),
+    "hash": (shard_writer.ShardWriter, "_hash_columns"),
+    "open": (shard_writer.ShardWriter, "open"),
+    "append": (shard_writer.ShardWriter, "_add_record"),
+    "finish": (shard_writer.ShardWriter, "finish"),
+    "publish": None,
+}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_failure_in_any_stage_wakes_the_producer_and_keeps_earlier_shards(tmp_path, stage):
+    options = {"shard_tokens": 4, "codec": "lossless"}
+
+    def fail_at_three(number):
+        if number == 3:
+            raise OSError(errno.EIO, "the disk broke")
+
+    with pytest.MonkeyPatch.context() as patch:
+        # The queue holds two samples, so the producer is waiting when the failure comes.
+        patch.setattr(pipeline, "_LEAST_QUEUE_BYTES", 0)
+        patch.setattr(pipeline, "_USUAL_FORWARD_TOKENS", 1)
+        if stage == "publish":
+            before_publishing(patch, fail_at_three)
+        elif stage == "check":
+            before(patch, *STAGES[stage], lambda _, s: fail_at_three(int(s.prompt.id[1:])))
+        else:
+            before(patch, *STAGES[stage], lambda shard, *a: fail_at_three(shard._number))
+        with pytest.raises(CaptureError, match=r"the disk broke.*it resumes"):
+            write_cache(tmp_path / "cache", PROMPTS, **options)
+    kept = published(tmp_path / "cache")
+    assert kept[:3] == [0, 1, 2] and 3 not in kept
+    assert not list(tmp_path.glob("cache/runs/staging/*"))
+    assert len(write_cache(tmp_path / "cache", PROMPTS, **options)) == 12 - len(kept)
+    write_cache(tmp_path / "plain", PROMPTS, **options)
+    assert files_of(tmp_path / "cache") == files_of(tmp_path / "plain")
+
+
+def test_ctrl_c_publishes_the_complete_shards_that_are_still_queued(tmp_path, monkeypatch):
+    release = threading.Event()
+    before(monkeypatch, shard_sink.ShardSink, "check", lambda *a: release.wait(60))
+
+    def values(fields, prompt):
+        if prompt.id == "s11":
+            release.set()
+            raise KeyboardInterrupt
+        return make_values(fields, prompt)
+
+    with pytest.raises(KeyboardInterrupt):
+        write_cache(tmp_path, PROMPTS, values=values, shard_tokens=8)
+    assert published(tmp_path) == [0, 1, 2, 3, 4]
+    assert not list(tmp_path.glob("runs/staging/*"))
+
+
+def test_a_shard_that_has_lost_a_sample_is_never_published(tmp_path, monkeypatch):
+    add, calls = shard_sink.ShardSink.add, itertools.count()
+    monkeypatch.setattr(shard_sink.ShardSink, "add", lambda *a: next(calls) == 5 or add(*a))
+    with pytest.raises(CaptureError, match="Shard 2 does not account for each of its inputs"):
+        write_cache(tmp_path, PROMPTS, shard_tokens=8)
+    assert published(tmp_path) == [0, 1]
