@@ -121,7 +121,8 @@ def _compare_samples(
         if (other := b.columns.get(name))
         and (column.field.shape, column.field.kind) == (other.field.shape, other.field.kind)
     ]
-    pairs.sort(key=lambda pair: pair[0].name != "input_ids")
+    pairs.sort(key=lambda pair: (pair[0].name != "input_ids", pair[0].name != "loss_mask"))
+    skips_unsupervised = a.manifest.coarse_unsupervised or b.manifest.coarse_unsupervised
     columns: dict[str, ColumnDifference] = {}
     other_tokens, first_token = [], None
     count = min(len(a), len(b))
@@ -143,8 +144,12 @@ def _compare_samples(
                     other_tokens.append(number)
                     break
                 _measure(columns, number, pair, (x, y))
+                if pair[0].name == "loss_mask":
+                    mask = x.astype(bool)
                 if pair[0].name == predictions.column:
                     rows = predictions.take(len(x))
+                    if skips_unsupervised:
+                        rows = rows[np.append(mask[1:], False)[rows]]
                     predictions.add(
                         to_float32(pair[0].field, x[rows]), to_float32(pair[1].field, y[rows])
                     )
@@ -162,7 +167,8 @@ def _compare_samples(
     result.differences += map(str, result.columns)
     result.predictions = predictions.measure()
     if result.predictions:
-        result.differences.append(str(result.predictions))
+        which = " that predict a supervised token" if skips_unsupervised else ""
+        result.differences.append(f"{result.predictions}{which}")
     if result.same:
         result.differences.append("the digests differ")
 

@@ -7,7 +7,7 @@ from typing import Any
 from speccache.checks.records import sample_records
 from speccache.format.documents import Manifest, Plan
 from speccache.format.fields import HIDDEN_FIELDS, columns_of
-from speccache.reading.codec_errors import earlier_errors
+from speccache.reading.codec_errors import earlier_errors, unsupervised_error
 from speccache.storage import Store
 from speccache.writing.sizes import SizeModel
 
@@ -27,6 +27,8 @@ def planned_fields(plan: Plan) -> Members:
             }
             if plan.codec.name == "compact":
                 members[name]["planned_row_error"] = plan.codec.error_of(name)
+            if name != "aux_hidden" and plan.codec.unsupervised_error:
+                members[name]["unsupervised_row_error"] = plan.codec.unsupervised_error
     return members
 
 
@@ -35,6 +37,7 @@ def stored_fields(store: Store, manifest: Manifest) -> Members:
     columns = [column for column in columns_of(manifest.fields).values() if column.hidden]
     members: Members = {column.field.name: {} for column in columns}
     measured, earlier = manifest.row_errors(), earlier_errors(manifest)
+    coarser = unsupervised_error(manifest)
     for column in columns:
         # Of a field's layers, the worst is reported.
         entry = members[column.field.name]
@@ -42,6 +45,8 @@ def stored_fields(store: Store, manifest: Manifest) -> Members:
             entry["row_error"] = max(entry.get("row_error", 0), measured[column.name].mean)
         if earlier[column.name]:
             entry["earlier_row_error"] = earlier[column.name]
+        if coarser and column.field.name != "aux_hidden":
+            entry["unsupervised_row_error"] = coarser
     if all(shard.codec.name == "raw" for shard in manifest.shards):
         return members
     sizes, tokens = Counter[str](), 0
@@ -71,4 +76,6 @@ def describe_field(members: Mapping[str, Any]) -> str:
         text += f", row error {100 * members['planned_row_error']:g}%"
     if "earlier_row_error" in members:
         text += f", earlier codecs' row error about {100 * members['earlier_row_error']:g}%"
+    if "unsupervised_row_error" in members:
+        text += f", and about {100 * members['unsupervised_row_error']:g}% in unsupervised rows"
     return text

@@ -15,6 +15,8 @@ ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 NATS_PER_ERROR = 6
 #: The gap allowed for top-k rows that another tool has compressed, with no record of the error.
 LOSSY_TOPK_NATS = 0.25
+#: A sample's row error may be so many times its codec's mean.
+CODEC_SLACK = 1.5
 SHIFTS = (1, -1, 2, -2)
 #: A hypothesis, such as a shift, explains a gap if it leaves less than this share of it.
 EXPLAINED = 1 / 3

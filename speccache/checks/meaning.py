@@ -58,7 +58,7 @@ def check_meaning(samples: Samples) -> Findings:
         excerpts = read_excerpts(samples, _SAMPLES, _ROWS, names)
         if head is not None:
             _check_norm(findings, head, excerpts)
-            runs = [_state_scores(head, excerpt) for excerpt in excerpts]
+            runs = [_state_scores(samples, head, excerpt) for excerpt in excerpts]
             check_prediction(findings, "the final state", runs, head.tied)
         if has_topk:
             causes = {e.number: _topk_problems(samples, e.rows) for e in excerpts}
@@ -110,7 +110,11 @@ def _check_norm(findings: Findings, head: HeadArrays, excerpts: Sequence[Excerpt
         return
     samples = findings.samples
     noise = 2 * max(map(samples.codec_error, FINAL_STATES)) + 4 * ROUNDOFF[samples.dtype]
-    causes = {excerpt.number: _norm_problems(head, excerpt.rows, noise) for excerpt in excerpts}
+    causes = {}
+    for excerpt in excerpts:
+        if (fine := samples.fine_rows(excerpt.rows)).any():
+            rows = {name: values[fine] for name, values in excerpt.rows.items()}
+            causes[excerpt.number] = _norm_problems(head, rows, noise)
     findings.by_sample(check, causes, f"{len(causes)} samples")
 
 
@@ -147,10 +151,12 @@ def _share_normed(
     return float(np.mean((least <= 1 + tolerance) & (most >= 1 - tolerance)))
 
 
-def _state_scores(head: HeadArrays, excerpt: Excerpt) -> Scores:
+def _state_scores(samples: Samples, head: HeadArrays, excerpt: Excerpt) -> Scores:
     tokens = excerpt.rows["input_ids"]
     known = tokens.clip(0, head.info.num_logits - 1)
-    return Scores(excerpt.number, tokens, head.logits(final_states(head, excerpt.rows), known))
+    scores = head.logits(final_states(head, excerpt.rows), known)
+    scores[~samples.fine_rows(excerpt.rows)] = np.nan
+    return Scores(excerpt.number, tokens, scores)
 
 
 def _topk_scores(excerpt: Excerpt) -> Scores:
@@ -182,7 +188,8 @@ def _check_agreement(findings: Findings, head: HeadArrays, excerpts: Sequence[Ex
     samples, check = findings.samples, "top-k against the final state"
     chosen = []
     for excerpt in excerpts:
-        stored = np.flatnonzero(np.isfinite(excerpt.rows["topk_logprobs"][:, 0]))
+        is_stored = np.isfinite(excerpt.rows["topk_logprobs"][:, 0])
+        stored = np.flatnonzero(is_stored & samples.fine_rows(excerpt.rows))
         chosen.append(stored[spread(len(stored), _HEAD_ROWS + 2)[1:-1] or slice(1)])
     pairs = list(zip(excerpts, chosen, strict=True))
     states = np.concatenate([final_states(head, e.rows)[rows] for e, rows in pairs])

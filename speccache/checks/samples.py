@@ -14,7 +14,7 @@ from speccache.foreign.finding import is_foreign
 from speccache.format.fields import Layer, columns_of
 from speccache.format.values import to_float32
 from speccache.reading.cache import Cache
-from speccache.reading.codec_errors import codec_errors
+from speccache.reading.codec_errors import codec_errors, unsupervised_error
 from speccache.reading.head_arrays import Array, HeadArrays
 from speccache.reading.identity import joint_identity
 from speccache.reading.reader import Reader
@@ -126,6 +126,19 @@ class Samples:
     @cached_property
     def _codec_errors(self) -> dict[str, float]:
         return codec_errors(self.manifest)
+
+    def unsupervised_error(self, name: str) -> float:
+        """Return the further error that codecs have left in a column's unsupervised rows."""
+        return self._unsupervised_error if name.startswith("last_hidden") else 0.0
+
+    @cached_property
+    def _unsupervised_error(self) -> float:
+        return unsupervised_error(self.manifest) if self.manifest.coarse_unsupervised else 0.0
+
+    def fine_rows(self, rows: Rows, name: str = "last_hidden") -> Array:
+        """Mark the rows of a column that are sure to have no more than `codec_error`."""
+        mask = rows["loss_mask"]
+        return mask if self.unsupervised_error(name) else np.ones_like(mask)
 
     def spread(self, most: int) -> list[int]:
         intact = np.delete(np.arange(len(self)), list(self.skipped))

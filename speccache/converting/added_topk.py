@@ -62,6 +62,12 @@ class AddedTopk:
             )
             attributes = self.fields[1].attributes | {"lossy": True}
             self.fields[1] = self.fields[1].model_copy(update={"attributes": attributes})
+        if scorer.all_rows and manifest.coarse_unsupervised:
+            reporter.warn(
+                "The final states of unsupervised tokens are coarser than the others, so their "
+                "top-k rows are far from the target's. Leave out --topk-rows all, or convert a "
+                "cache whose codec has no unsupervised=."
+            )
 
     def over(self, inherited: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """Return the new identity. The policy that generated the text stays as it was recorded."""

@@ -4,7 +4,7 @@ import warnings
 
 from speccache.errors import UsageError
 from speccache.format.codec import EARLIER_CODECS, Codec
-from speccache.format.documents import Manifest
+from speccache.format.documents import Manifest, ShardEntry
 from speccache.format.fields import columns_of
 
 # The row error of another tool's float8_e4m3fn states. Three bits of mantissa give about 2.6%.
@@ -14,12 +14,20 @@ _MOST_ERROR_FOR_LOGITS = 0.06
 
 
 def codec_errors(manifest: Manifest) -> dict[str, float]:
-    """Return each column's mean row error: that of its worst shard, plus any earlier codecs'."""
+    """Return each column's mean row error: that of its worst shard, plus any earlier codecs'.
+
+    Where unsupervised rows have a larger error, this is the error of the others.
+    """
     errors = earlier_errors(manifest)
     for name in errors:
-        measured = (shard.row_errors.get(name) for shard in manifest.shards)
-        errors[name] += max((error.mean for error in measured if error), default=0.0)
+        errors[name] += max((_shard_error(shard, name) for shard in manifest.shards), default=0.0)
     return errors
+
+
+def unsupervised_error(manifest: Manifest) -> float:
+    """Return the further error of final states that have no supervised token at or beside them."""
+    codecs = filter(None, map(_parse, manifest.lossy_codecs()))
+    return sum(codec.unsupervised_error or 0.0 for codec in codecs)
 
 
 def earlier_errors(manifest: Manifest) -> dict[str, float]:
@@ -46,8 +54,20 @@ def warn_of_coarse_logits(manifest: Manifest, name: str) -> None:
         )
 
 
-def _aim(codec: str, column: str) -> float:
+def _shard_error(shard: ShardEntry, column: str) -> float:
+    if shard.codec.unsupervised_error and column.startswith("last_hidden"):
+        return shard.codec.error  # The measured mean mixes both kinds of rows.
+    return shard.row_errors[column].mean if column in shard.row_errors else 0.0
+
+
+def _aim(name: str, column: str) -> float:
+    if codec := _parse(name):
+        return codec.error_of(column)
+    return _FP8_ERROR if name == "fp8" else 0.0
+
+
+def _parse(name: str) -> Codec | None:
     try:
-        return _FP8_ERROR if codec == "fp8" else Codec.parse(codec).error_of(column)
-    except UsageError:  # A later version's codec.
-        return 0.0
+        return Codec.parse(name)
+    except UsageError:  # Another tool's, or a later version's.
+        return None

@@ -11,6 +11,7 @@ from tests.support.commands import run, run_json
 from tests.support.models import save_model
 
 COARSE = "compact:aux=30%,last=5%"
+UNSUPERVISED = "compact:aux=30%,last=2%,unsupervised=40%"
 PLAIN = NO_TOPK | without("last_hidden_prenorm")
 HIDDEN = ("aux_hidden", "last_hidden", "last_hidden_prenorm")
 
@@ -53,7 +54,9 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def exact(tmp_path_factory, model, rows):
     out = tmp_path_factory.mktemp("exact")
-    speccache.capture(model=model, data=rows, out=out, fields=ALL_FIELDS, layers="1,4,5")
+    speccache.capture(
+        model=model, data=rows, out=out, fields=ALL_FIELDS, layers="1,4,5", topk_rows="all"
+    )
     return out
 
 
@@ -73,11 +76,15 @@ def named(exact, model, tmp_path):
     return plant
 
 
-def test_a_sound_cache_and_its_raw_copy_raise_no_alarm(exact, coarse, model, tmp_path):
-    assert row_errors(exact, coarse, "aux_hidden").mean() > 0.2
-    speccache.convert(coarse, tmp_path, codec="raw")
-    assert speccache.inspect(tmp_path)["identity"]["earlier_codecs"] == [COARSE]
-    for cache in (coarse, tmp_path):
+@pytest.mark.parametrize("codec", [COARSE, UNSUPERVISED])
+def test_a_sound_cache_and_its_raw_copy_raise_no_alarm(exact, model, tmp_path, codec):
+    small, copy = tmp_path / "small", tmp_path / "copy"
+    speccache.convert(exact, small, codec=codec)
+    assert row_errors(exact, small, "aux_hidden").mean() > 0.2
+    assert (row_errors(exact, small, "last_hidden").max() > 0.2) == (codec == UNSUPERVISED)
+    speccache.convert(small, copy, codec="raw")
+    assert speccache.inspect(copy)["identity"]["earlier_codecs"] == [codec]
+    for cache in (small, copy):
         found = speccache.validate(cache, teacher=model)
         assert (found.problems, found.judgements[-1].verdict) == ([], "passed")
 
@@ -109,27 +116,29 @@ def test_shifted_rows(named, by):
     )
 
 
-def test_either_side_of_the_norm(exact, model, tmp_path):
+@pytest.mark.parametrize("codec", [COARSE, UNSUPERVISED])
+def test_either_side_of_the_norm(exact, model, tmp_path, codec):
     def before(sample):
         sample["last_hidden"] = sample["last_hidden_prenorm"]
 
     def after(sample):
         sample["last_hidden_prenorm"] = sample["last_hidden"]
 
-    rewrite(exact, tmp_path / "before", before, fields=PLAIN, codec=COARSE)
+    rewrite(exact, tmp_path / "before", before, fields=PLAIN, codec=codec)
     alone, taught = causes(tmp_path / "before", teacher=model)
     assert alone.startswith(f"{taught}, or") and taught == "the final state is from before the norm"
-    rewrite(exact, tmp_path / "after", after, codec=COARSE)
+    rewrite(exact, tmp_path / "after", after, codec=codec)
     alone, taught = causes(tmp_path / "after", teacher=model)
     assert alone.startswith(taught) and taught == "last_hidden_prenorm is from after the norm"
 
 
-def test_the_final_state_keeps_its_own_tolerance_in_a_copy(exact, model, tmp_path):
-    rewrite(exact, tmp_path / "off", lambda s: s["last_hidden"].mul_(1.2), codec=COARSE)
+@pytest.mark.parametrize("codec", [COARSE, UNSUPERVISED])
+def test_the_final_state_keeps_its_own_tolerance_in_a_copy(exact, model, tmp_path, codec):
+    rewrite(exact, tmp_path / "off", lambda s: s["last_hidden"].mul_(1.2), codec=codec)
     speccache.convert(tmp_path / "off", tmp_path / "copy", codec="raw")
     for cache in ("off", "copy"):
         (cause,) = causes(tmp_path / cache, meaning=False, teacher=model)
-        assert cause.startswith("last_hidden is up to 2")
+        assert cause.startswith("last_hidden is up to ")
 
 
 def test_inspect_and_diff_give_each_fields_error_and_size(exact, coarse, tmp_path):
@@ -172,3 +181,31 @@ def test_a_layout_warns_of_a_coarse_final_state_but_not_of_coarse_inputs(exact, 
     for cache in ("small", "copy"):
         with pytest.warns(UserWarning, match=r"last_hidden of .* row error of \d+% from compact"):
             speccache.collate_for(speccache.Dataset(tmp_path / cache), "deepspec")
+
+
+def test_whatever_reads_the_coarse_unsupervised_rows_warns(exact, coarse, tmp_path):
+    small = tmp_path / "small"
+    speccache.convert(exact, small, codec=UNSUPERVISED, fields="aux,last")
+    with warnings.catch_warnings(action="error"):
+        speccache.collate_for(speccache.Dataset(small), "modelopt")
+        speccache.collate_for(speccache.Dataset(coarse), "modelopt", answer_only_loss=False)
+    with pytest.warns(UserWarning, match="supervises every token"):
+        speccache.collate_for(speccache.Dataset(small), "modelopt", answer_only_loss=False)
+    for flags, count in (
+        (("--top-k", 4), 0),
+        (("--top-k", 4, "--topk-rows", "all"), 1),
+        (("--to", "modelopt"), 1),
+    ):
+        found = run_json("convert", small, tmp_path / "new", "--dry-run", *flags)["warnings"]
+        assert sum("unsupervised tokens are" in warning for warning in found) == count
+
+
+def test_diff_leaves_the_coarse_unsupervised_rows_out_of_the_tvd(exact, tmp_path):
+    speccache.convert(exact, tmp_path, codec=UNSUPERVISED)
+    given, distances = speccache.Dataset(exact), []
+    for pair in zip(given, speccache.Dataset(tmp_path), strict=True):
+        p, q = (given.logits(sample["last_hidden"][:-1]).softmax(-1) for sample in pair)
+        distances += ((p - q).abs().sum(-1) / 2)[pair[0]["loss_mask"][1:]].tolist()
+    found = speccache.diff(exact, tmp_path).predictions
+    assert found.rows == len(distances)
+    assert found.mean_tvd == pytest.approx(sum(distances) / len(distances), rel=1e-3)

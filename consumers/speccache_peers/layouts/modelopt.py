@@ -1,5 +1,6 @@
 """The batches of ModelOpt's offline training: from hidden states, and from a sparse policy."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -34,6 +35,13 @@ class ModelOptLayout(FixedLength):
         without_aux = self.aux_hidden_states_optional and "aux_hidden" not in held
         self.require(*([] if without_aux else ["aux_hidden"]), self._last)
         require_ascending(self)
+        if not self.answer_only_loss and self.dataset.manifest.coarse_unsupervised:
+            warnings.warn(
+                f"The layout {self.name} supervises every token, but the codec of "
+                f"{self.dataset!r} left the final states of unsupervised tokens too coarse for a "
+                "loss. Set answer_only_loss, or use a cache whose codec has no unsupervised=.",
+                stacklevel=5,
+            )
 
     def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
         real, last = real_tokens(rows, lengths), rows[self._last]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from speccache.checks.gaps import EXPLAINED, SHIFTS, row_errors, shift_cause
+from speccache.checks.gaps import CODEC_SLACK, EXPLAINED, SHIFTS, row_errors, shift_cause
 from speccache.checks.samples import Rows, Samples
 from speccache.checks.teacher.pairing import (
     EMBEDDING,
@@ -81,10 +81,16 @@ class Causes:
         if names:
             self._causes[pairing].append(cause)
 
-    def _accounts_for(self, name: str, gap: float, left: float, most: float = np.inf) -> bool:
-        """Whether a hypothesis that leaves `left` of a gap explains it, counted up to `most`."""
+    def _accounts_for(
+        self, name: str, gap: float, left: float, most: float = np.inf, *, all_rows: bool = False
+    ) -> bool:
+        """Whether a hypothesis that leaves `left` of a gap explains it, counted up to `most`.
+
+        `all_rows` says that the two were measured on unsupervised rows too.
+        """
+        more = CODEC_SLACK * self._samples.unsupervised_error(name) if all_rows else 0
         # No hypothesis removes the codec's own error.
-        if is_coarse(self._samples, name) and left <= self._limits[name]:
+        if (more or is_coarse(self._samples, name)) and left <= self._limits[name] + more:
             return left < _NEARER * gap
         return left < EXPLAINED * min(gap, most)
 
@@ -128,7 +134,8 @@ class Causes:
         self, pairing: Pairing, name: str, stored: Array, truth: Array, cause: str
     ) -> None:
         gap = self._remaining[pairing].get(name, 0)
-        if self._accounts_for(name, gap, state_gap(stored, truth), 0.5):
+        fine = self._samples.fine_rows(pairing.excerpt.rows, name)
+        if gap and self._accounts_for(name, gap, state_gap(stored[fine], truth[fine]), 0.5):
             self._explain(pairing, [name], cause)
 
     def _try_other_samples(self, pairing: Pairing) -> None:
@@ -152,7 +159,7 @@ class Causes:
             start, stop = int(positions[0]), int(positions[-1]) + 1
             found = samples.read(other, [name], start, stop)[name][positions - start]
             own = state_gap(excerpt.rows[name][indices], truth)
-            if self._accounts_for(name, own, state_gap(found, truth), _UNRELATED):
+            if self._accounts_for(name, own, state_gap(found, truth), _UNRELATED, all_rows=True):
                 self._explain(
                     pairing,
                     [name for name in mismatches if name not in (HEAD, EMBEDDING)],
@@ -187,7 +194,8 @@ class Causes:
         last = f"aux_hidden.{self._runs.target.num_layers - 1}"
         stated = last if name == "last_hidden_prenorm" else name
         best = min(gaps, key=gaps.__getitem__)
-        if not self._accounts_for(name, gaps.get(stated, np.inf), gaps[best], _UNRELATED):
+        own = gaps.get(stated, np.inf)
+        if not self._accounts_for(name, own, gaps[best], _UNRELATED, all_rows=True):
             return None
         if (name, best) == ("last_hidden", last):
             return _BEFORE_NORM

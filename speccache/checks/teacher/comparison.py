@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from speccache.checks.findings import Findings
-from speccache.checks.gaps import LOSSY_TOPK_NATS, NATS_PER_ERROR, Excerpt
+from speccache.checks.gaps import CODEC_SLACK, LOSSY_TOPK_NATS, NATS_PER_ERROR, Excerpt
 from speccache.checks.meaning import FINAL_STATES
 from speccache.checks.samples import Samples, spread
 from speccache.checks.teacher.causes import Causes, describe_gap
@@ -192,7 +192,7 @@ def _limit(samples: Samples, name: str, state_error: float) -> float:
     if name == LOGPROBS:
         lossy = max(map(samples.codec_error, FINAL_STATES))
         return _NATS_PER_STATE_ERROR * state_error + NATS_PER_ERROR * lossy
-    return state_error + 1.5 * samples.codec_error(name)
+    return state_error + CODEC_SLACK * samples.codec_error(name)
 
 
 def _describe(samples: Samples, worst: Gaps, limits: Gaps) -> str:

@@ -78,7 +78,8 @@ class Pairing:
         present, indices = self.excerpt.shifted(np.arange(len(self.excerpt.positions)), shift)
         stored, truth = rows[name][indices], self.truth[name][present]
         if name != ROUTES:
-            return self._state_gap(name, stored, truth)
+            fine = self.samples.fine_rows(rows, name)[indices]
+            return self._state_gap(name, stored[fine], truth[fine])
         foreign = (stored[..., None] != truth[..., None, :]).all(-1)[stored >= 0]
         return float(foreign.mean()) if len(foreign) else np.nan
 
@@ -88,7 +89,8 @@ class Pairing:
         A codec's noise adds equally to both gaps, so it does not hide which is smaller.
         """
         stored = self.excerpt.rows[name]
-        if len(stored) < RUN_ROWS // 2:  # A few rows can be nearer by chance.
+        # A few rows can be nearer by chance.
+        if self.samples.fine_rows(self.excerpt.rows, name).sum() < RUN_ROWS // 2:
             return 1
         layers = (self.truth.get(f"aux_hidden.{n}") for n in rival_layers(self.samples, name))
         gaps = [self._state_gap(name, stored, rows) for rows in layers if rows is not None]
@@ -142,6 +144,7 @@ class Pairing:
         rows = self.excerpt.rows
         topk = rows.get("topk_logprobs")
         wanted = rows["loss_mask"] if topk is None else np.isfinite(topk[:, 0])
+        wanted = wanted & self.samples.fine_rows(rows)
         indices = np.flatnonzero(wanted) if wanted.any() else np.arange(len(wanted))
         return indices[spread(len(indices), _HEAD_ROWS)]
 
@@ -149,7 +152,9 @@ class Pairing:
         rows = self.excerpt.rows
         yield from self.samples.states
         if self.head is not None:
-            if "last_hidden" in rows or ("last_hidden_prenorm" in rows and self.head.info.norm):
+            derived = "last_hidden_prenorm" in rows and self.head.info.norm
+            is_fine = self.samples.fine_rows(rows)[self._head_rows].all()
+            if ("last_hidden" in rows or derived) and is_fine:
                 yield LOGPROBS
             if "topk_ids" in rows:
                 yield TOPK
