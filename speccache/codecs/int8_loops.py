@@ -2,20 +2,35 @@
 
 `int8_quantising.py` does the encoder's arithmetic in torch, and must give the same bits. So floats
 are float32, each operation is rounded alone, and each sum of floats has a fixed order.
+Rows come padded with zeros to whole groups.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import overload
 from numpy.typing import NDArray
 
-from speccache.codecs.compiling import INTEGER, array, inline, kernel, subroutine
+from speccache.codecs.compiling import INTEGER, array, kernel, subroutine
+from speccache.codecs.lanes import (
+    LANES,
+    convert,
+    from_bits,
+    largest,
+    load,
+    magnitude,
+    store,
+    to_bits,
+    total,
+    view,
+    where,
+)
 from speccache.format.codec import INT8_GROUP
 
 Array = NDArray[Any]
-f32 = np.float32
+f32, i32, u32 = np.float32, np.int32, np.uint32
 
 #: The loops see values as these integers, which tell the dtype.
 WORDS = {"bfloat16": "uint16", "float16": "int16", "float32": "uint32"}
@@ -36,64 +51,69 @@ LEAST_LENT = 0.25
 MOST_SPREADS = 6.0
 # So is one that would be off by more than this share of its row's norm.
 MOST_OF_ROW = 0.007
-# A channel is summed in this many parts, each of every so many rows in turn.
-PARTS = 32
+# A sum has this many parts, which take the terms in turn and are then added by halves.
+CHANNEL_PARTS, ROW_PARTS = 32, 512
 
 
 def _by_dtype(arguments: Callable[[str], list[Any]]) -> Callable[[Any], dict[str, Any]]:
     return lambda loop: {dtype: kernel(*arguments(word))(loop) for dtype, word in WORDS.items()}
 
 
-def _from_bfloat16(word: Any) -> Any:
-    return np.uint32(word << 16).view(f32)
+def _from_bfloat16(words: Any) -> Any:
+    return view(convert(words, u32) << 16, f32)
 
 
-def _from_float16(word: Any) -> Any:
-    size = np.uint32(word & 0x7FFF)
-    normal = np.uint32((size << 13) + (0x38000000 if size < 0x7C00 else 0x70000000))
-    small = f32(f32(np.int32(size)) * f32(2.0**-24)).view(np.uint32)
-    return np.uint32((small if size < 0x400 else normal) | (word & 0x8000) << 16).view(f32)
+def _from_float16(words: Any) -> Any:
+    bits = convert(words, i32)
+    sizes = bits & 0x7FFF
+    normal = where(sizes < 0x7C00, (sizes << 13) + 0x38000000, (sizes << 13) + 0x70000000)
+    small = view(convert(sizes, f32) * 2.0**-24, i32)
+    return view(where(sizes < 0x400, small, normal) | bits >> 15 << 31, f32)
 
 
-def _from_float32(word: Any) -> Any:
-    return np.uint32(word).view(f32)
+def _from_float32(words: Any) -> Any:
+    return view(words, f32)
 
 
-def _to_bfloat16(value: Any, like: Any) -> Any:
-    bits = f32(value).view(np.uint32)
-    return np.uint16(np.uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+def _to_bfloat16(values: Any, like: Any) -> Any:
+    bits = view(values, u32)
+    return convert((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
 
 
-def _to_float16(value: Any, like: Any) -> Any:
-    bits = f32(value).view(np.uint32)
-    size = np.uint32(bits & 0x7FFFFFFF)
-    normal = np.uint32(np.uint32(size - 0x37FFF001 + (size >> 13 & 1)) >> 13)
+def _to_float16(values: Any, like: Any) -> Any:
+    sizes = view(magnitude(values), i32)
+    normal = (sizes - 0x37FFF001 + (sizes >> 13 & 1)) >> 13
     # Beside 0.5, a float32 has the spacing of float16's subnormals.
-    small = np.uint32(f32(size.view(f32) + f32(0.5)).view(np.uint32) - 0x3F000000)
-    half = small if size < 0x38800000 else min(normal, np.uint32(0x7C00))
-    return np.int16(half | (bits >> 16 & 0x8000))
+    small = view(magnitude(values) + 0.5, i32) - 0x3F000000
+    halves = where(sizes < 0x38800000, small, where(normal < 0x7C00, normal, 0x7C00))
+    return convert(halves | (view(values, i32) >> 16 & 0x8000), np.int16)
 
 
-def _to_float32(value: Any, like: Any) -> Any:
-    return f32(value).view(np.uint32)
+def _to_float32(values: Any, like: Any) -> Any:
+    return view(values, u32)
 
 
-def _widen(word: Any) -> Any:
-    """Return a word's value as a float32."""
+def _widen(words: Any) -> Any:
+    """Return a vector of words as float32."""
 
 
-def _round(value: Any, like: Any) -> Any:
-    """Return the nearest word of the type of `like`, with ties to even."""
+def _round(values: Any, like: Any) -> Any:
+    """Return the nearest words of the type of `like`, with ties to even."""
 
 
 @overload(_widen)  # type: ignore[untyped-decorator]
-def _choose_widen(word: Any) -> Any:
-    return {"uint16": _from_bfloat16, "int16": _from_float16, "uint32": _from_float32}[word.name]
+def _choose_widen(words: Any) -> Any:
+    return {"uint16": _from_bfloat16, "int16": _from_float16}.get(words.dtype.name, _from_float32)
 
 
 @overload(_round)  # type: ignore[untyped-decorator]
-def _choose_round(value: Any, like: Any) -> Any:
-    return {"uint16": _to_bfloat16, "int16": _to_float16, "uint32": _to_float32}[like.name]
+def _choose_round(values: Any, like: Any) -> Any:
+    return {"uint16": _to_bfloat16, "int16": _to_float16}.get(like.dtype.name, _to_float32)
+
+
+@subroutine
+def _value(bfloat16: Any) -> Any:
+    return u32(bfloat16 << 16).view(f32)
 
 
 @subroutine
@@ -128,177 +148,233 @@ def _median(values: Array, count: int) -> Any:
 
 
 @subroutine
+def _clip(scaled: Any) -> Any:
+    scaled = where(scaled < HUGE, scaled, HUGE)
+    return where(scaled > -HUGE, scaled, -HUGE)
+
+
+@subroutine
+def _add(sums: Array, at: int, values: Any) -> None:
+    store(sums, at, load(sums, at) + values)
+
+
+@subroutine
+def _take_total(sums: Array) -> Any:
+    """Return the total of a row's partial sums, and clear them."""
+    _fold(sums, len(sums), 1)
+    found = sums[0]
+    for n in range(len(sums)):
+        sums[n] = 0
+    return found
+
+
+@subroutine
 def _typical(row: Array) -> Any:
     """Return the geometric mean of the sizes that are above the geometric mean of all but zeros.
 
     A float's high bits are its logarithm. No size counts for more than 16 times the first mean.
     """
-    level, most = np.int32(1), np.int32(0x7FFF)
+    level, most = 1, 0x7FFF
     for _ in range(2):
-        total, count = np.int32(0), np.int32(0)
-        for c in range(len(row)):
-            size = np.int32(f32(_widen(row[c])).view(np.uint32) >> 16 & 0x7FFF)
-            total = np.int32(total + (min(size, most) if size >= level else np.int32(0)))
-            count = np.int32(count + (size >= level))
-        level = np.int32(total // max(count, np.int32(1)))
-        most = np.int32(level + 4 * 128)
-    return min(max(_widen(np.uint16(level)), f32(LEAST_SCALE / 8)), f32(MOST_SCALE * 8))
+        sums = counts = view(_widen(load(row, 0)), i32) & 0
+        for c in range(0, len(row), LANES):
+            sizes = view(_widen(load(row, c)), i32) >> 16 & 0x7FFF
+            above = sizes > level - 1
+            sums = sums + where(above, where(sizes < most, sizes, most), 0)
+            counts = where(above, counts + 1, counts)
+        level = total(sums) // max(total(counts), 1)
+        most = level + 4 * 128
+    return min(max(_value(level), f32(LEAST_SCALE / 8)), f32(MOST_SCALE * 8))
 
 
 @subroutine
-def _measure_rows(words: Array, by_row: Array, units: Array, norms: Array) -> None:
+def _measure_rows(words: Array, width: int, by_row: Array, units: Array, norms: Array) -> None:
     """Find each row's scale, one over its typical size, and its squared norm in that unit."""
-    tokens, width = words.shape
-    squares = np.empty(width, f32)
-    for t in range(tokens):
+    sums = np.zeros(min(ROW_PARTS, words.shape[1]), f32)
+    for t in range(len(words)):
         row = words[t]
         typical = _typical(row)
-        unit, largest = f32(1) / typical, np.int32(0)
-        for c in range(width):
-            size = _widen(row[c]) * unit
-            squares[c] = size * size
-            largest = max(largest, f32(size * size).view(np.int32))
-        _fold(squares, width, 1)
-        units[t], norms[t] = unit, squares[0]
-        if np.int32(largest).view(f32) > OUTLIER**2:
-            for c in range(width):
-                size = _widen(row[c]) * unit
-                squares[c] = size * size if size * size <= f32(OUTLIER**2) else f32(0)
-            _fold(squares, width, 1)
-        scale = min(np.sqrt(squares[0] * f32(1 / width)), f32(MOST_OVER_TYPICAL)) * typical
+        units[t] = unit = f32(1) / typical
+        for c in range(0, len(row), LANES):
+            sizes = _widen(load(row, c)) * unit
+            _add(sums, c % ROW_PARTS, sizes * sizes)
+        norms[t] = usual = _take_total(sums)
+        if usual > OUTLIER**2:
+            for c in range(0, len(row), LANES):
+                sizes = _widen(load(row, c)) * unit
+                _add(sums, c % ROW_PARTS, where(sizes * sizes > OUTLIER**2, 0, sizes * sizes))
+            usual = _take_total(sums)
+        scale = min(np.sqrt(usual * f32(1 / width)), f32(MOST_OVER_TYPICAL)) * typical
         by_row[t, 0] = _round_up(scale if LEAST_SCALE <= scale <= MOST_SCALE else f32(0))
 
 
 @subroutine
-def _measure_channels(words: Array, by_row: Array, norms: Array, by_channel: Array) -> None:
-    """Find each channel's mean and spread, in multiples of its rows' scales."""
-    tokens, width = words.shape
+def _sum_channels(words: Array, by_row: Array, norms: Array, sums: Array) -> int:
+    """Start `sums` with the channels' sums and sums of squares. Return how many rows they have."""
+    tokens, padded = words.shape
     # Rows of zeros say nothing of the others.
     peakedness, counted = np.empty(tokens, f32), 0
     for t in range(tokens):
         peakedness[t] = norms[t] if by_row[t, 0] else f32(np.inf)
         counted += by_row[t, 0] > 0
     most = _median(peakedness, counted) * f32(MOST_PEAKEDNESS**2)
-    parts, usual = min(tokens, PARTS), 0
-    sums = np.empty(2 * parts * width, f32)
+    parts, usual = min(tokens, CHANNEL_PARTS), 0
     for part in range(parts):
-        totals, squares = sums[2 * part * width :], sums[(2 * part + 1) * width :]
-        for c in range(2 * width):
-            totals[c] = 0
-        for t in range(part, tokens, PARTS):
+        own = sums[2 * part * padded :]
+        for c in range(2 * padded):
+            own[c] = 0
+        for t in range(part, tokens, CHANNEL_PARTS):
             if by_row[t, 0] and norms[t] <= most:
-                row, inverse, usual = words[t], f32(1) / _widen(by_row[t, 0]), usual + 1
-                for c in range(width):
-                    scaled = _clip(_widen(row[c]) * inverse)
-                    totals[c] += scaled
-                    squares[c] += scaled * scaled
-    _fold(sums, parts, 2 * width)
-    rows, spreads = f32(max(usual, 1)), np.empty(width, f32)
-    for c in range(width):
+                inverse, usual = f32(1) / _value(by_row[t, 0]), usual + 1
+                for c in range(0, padded, LANES):
+                    scaled = _clip(_widen(load(words, t * padded + c)) * inverse)
+                    _add(own, c, scaled)
+                    _add(own, padded + c, scaled * scaled)
+    _fold(sums, parts, 2 * padded)
+    return usual
+
+
+@subroutine
+def _describe_channels(sums: Array, usual: int, width: int, by_channel: Array) -> None:
+    """Find each channel's mean and spread, in multiples of its rows' scales."""
+    padded = by_channel.shape[1]
+    rows, spreads = f32(max(usual, 1)), np.empty(padded, f32)
+    for c in range(padded):
         mean = sums[c] / rows
         by_channel[0, c] = stored = _round_up(mean if abs(mean) > f32(TINY) else f32(0))
-        offset = mean - _widen(stored)
-        spreads[c] = np.sqrt(max(sums[width + c] / rows - mean * mean, f32(0)) + offset * offset)
-    lent = max(_median(spreads, width), f32(LEAST_LENT)) / rows
-    for c in range(width):
+        offset = mean - _value(stored)
+        spreads[c] = np.sqrt(max(sums[padded + c] / rows - mean * mean, f32(0)) + offset * offset)
+    lent = max(_median(spreads[:width], width), f32(LEAST_LENT)) / rows
+    for c in range(padded):
         by_channel[1, c] = _round_up(spreads[c] + lent)
 
 
-@inline
-def _channels(group: int, width: int) -> range:
-    # Unsigned, since a check for indices below 0 would keep the loop out of vector lanes.
-    return range(np.uintp(group * INT8_GROUP), np.uintp(min((group + 1) * INT8_GROUP, width)))
-
-
 @subroutine
-def _clip(scaled: Any) -> Any:
-    scaled = scaled if scaled < f32(HUGE) else f32(HUGE)
-    return scaled if scaled > f32(-HUGE) else f32(-HUGE)
-
-
-@subroutine
-def _flat_extremes(row: Array) -> tuple[int, int]:
-    """If a row's values are within a factor of 2, return where its extremes are, and else -1."""
-    lowest = highest = 0
-    for c in range(len(row)):
-        lowest = c if _widen(row[c]) < _widen(row[lowest]) else lowest
-        highest = c if _widen(row[c]) > _widen(row[highest]) else highest
-        low, high = _widen(row[lowest]), _widen(row[highest])
+def _is_flat(row: Array, width: int, values: Array) -> bool:
+    """Whether a row's values are within a factor of 2. If so, they are left in `values`."""
+    low, high = f32(np.inf), f32(-np.inf)
+    for c in range(width):
+        if c % LANES == 0:
+            store(values, c, _widen(load(row, c)))
+        low, high = min(low, values[c]), max(high, values[c])
         if high >= f32(2) * low and low <= f32(2) * high:
-            return -1, -1
-    return lowest, highest
+            return False
+    return True
+
+
+@subroutine
+def _mark_extremes(values: Array, exact: Array) -> None:
+    lowest = highest = 0
+    for c in range(len(values)):
+        lowest = c if values[c] < values[lowest] else lowest
+        highest = c if values[c] > values[highest] else highest
+    for c in (lowest, highest):
+        exact[c // LANES] |= 1 << c % LANES
+
+
+@subroutine
+def _peak(deviations: Array, start: int) -> Any:
+    peaks = view(magnitude(load(deviations, start)), i32)
+    for c in range(LANES, INT8_GROUP, LANES):
+        sizes = view(magnitude(load(deviations, start + c)), i32)
+        peaks = where(sizes > peaks, sizes, peaks)
+    return i32(largest(peaks)).view(f32)
+
+
+@subroutine
+def _floats(by_channel: Array) -> Array:
+    floats = np.empty(by_channel.shape, f32)
+    for c in range(0, by_channel.size, LANES):
+        store(floats, c, _widen(load(by_channel, c)))
+    return floats
+
+
+@subroutine
+def _decode(codes: Any, step: Any, scale: Any, by_channel: Array, c: int) -> Any:
+    """Each product is exact, so that no machine can round it in a way of its own."""
+    means, spreads = load(by_channel, c), load(by_channel, by_channel.shape[1] + c)
+    return convert(codes, f32) * step * spreads + means * scale
 
 
 @_by_dtype(
     lambda word: [
         array(word, 2, writable=True),
+        INTEGER,
         array("uint16", 2, writable=True),
         array("uint16", 2, writable=True),
         array("int8", 2, writable=True),
-        array("uint32", writable=True),
+        array("int64", writable=True),
         array("float32", writable=True),
     ]
 )
 def quantise(
-    words: Array, by_channel: Array, by_row: Array, codes: Array, positions: Array, errors: Array
+    words: Array,
+    width: int,
+    by_channel: Array,
+    by_row: Array,
+    codes: Array,
+    positions: Array,
+    errors: Array,
 ) -> int:
     """Overwrite the words with what they decode to. Return how many positions are exact.
 
     `errors` takes the square of each row's relative error.
     """
-    tokens, width = words.shape
-    groups = by_row.shape[1] - 1
+    tokens, padded = words.shape
+    groups = padded // INT8_GROUP
     units, norms = np.empty(tokens, f32), np.empty(tokens, f32)
-    _measure_rows(words, by_row, units, norms)
-    _measure_channels(words, by_row, norms, by_channel)
-    means, spreads, inverses = by_channel[0], by_channel[1], np.empty(width, f32)
-    for c in range(width):
-        inverses[c] = f32(1) / _widen(spreads[c])
-    work, gains = np.empty(width, f32), np.empty(groups, f32)
-    exact = np.zeros(groups * INT8_GROUP, np.uint8)
-    exact_words, count = exact.view(np.uint64), 0
+    _measure_rows(words, width, by_row, units, norms)
+    totals = np.empty(2 * min(tokens, CHANNEL_PARTS) * padded, f32)
+    _describe_channels(totals, _sum_channels(words, by_row, norms, totals), width, by_channel)
+    inverses, work, gains = np.empty(padded, f32), np.empty(padded, f32), np.empty(groups, f32)
+    for c in range(padded):
+        inverses[c] = f32(1) / _value(by_channel[1, c])
+    floats, sums = _floats(by_channel), np.zeros(min(ROW_PARTS, padded), f32)
+    # A bit for each value of a row.
+    exact, count = np.zeros(padded // LANES, np.int64), 0
     for t in range(tokens):
-        row, row_codes, unit, scale = words[t], codes[t], units[t], _widen(by_row[t, 0])
+        row, unit, scale = words[t], units[t], _value(by_row[t, 0])
+        # No cache may hold a row of one value, so a flat row keeps its two extremes.
+        if _is_flat(row, width, work):
+            _mark_extremes(work[:width], exact)
         inverse = f32(1) / scale if scale else f32(0)
-        most = f32(MOST_SPREADS if scale else np.inf)
-        for c in range(width):
-            work[c] = (_clip(_widen(row[c]) * inverse) - _widen(means[c])) * inverses[c]
         for group in range(groups):
-            peak = f32(TINY).view(np.int32)
-            for c in _channels(group, width):
-                size = f32(abs(work[c])).view(np.int32)
-                peak = max(peak, size if size <= most.view(np.int32) else np.int32(0))
-            gains[group] = np.int32(peak).view(f32)
+            start = group * INT8_GROUP
+            for c in range(start, start + INT8_GROUP, LANES):
+                scaled = _clip(_widen(load(row, c)) * inverse)
+                store(work, c, (scaled - load(floats, c)) * load(inverses, c))
+            gains[group] = peak = _peak(work, start)
+            if peak > MOST_SPREADS and scale:
+                for c in range(start, start + INT8_GROUP, LANES):
+                    far = magnitude(load(work, c)) > MOST_SPREADS
+                    store(work, c, where(far, 0, load(work, c)))
+                    exact[c // LANES] |= to_bits(far)
+                gains[group] = _peak(work, start)
         for group in range(groups):
-            by_row[t, 1 + group] = bits = _round_up(gains[group] * scale * f32(1 / 127))
-            gains[group] = scale / _widen(bits) if scale else f32(0)
-        lowest, highest = _flat_extremes(row)
-        ends = row[lowest], row[highest]
+            peak = gains[group] if gains[group] > f32(TINY) else f32(TINY)
+            by_row[t, 1 + group] = bits = _round_up(peak * scale * f32(1 / 127))
+            gains[group] = scale / _value(max(bits, np.uint16(0x80)))
         allowed = scale * f32(MOST_OF_ROW * np.sqrt(width))
         for group in range(groups):
-            step, gain = _widen(by_row[t, 1 + group]), gains[group]
-            for c in _channels(group, width):
-                given, far = row[c], abs(work[c]) > most
-                code = np.int32(np.rint(f32(0) if far else work[c] * gain))
-                value = f32(code) * step * _widen(spreads[c]) + scale * _widen(means[c])
-                found = _round(value, given)
-                error = _widen(found) - _widen(given)
-                keep = far | (abs(error) > allowed)
-                error = f32(0) if keep else error * unit
-                row[c], row_codes[c] = given if keep else found, code
-                exact[c], work[c] = keep, error * error
-        # No cache may hold a row of one value, so a flat row keeps its two extremes.
-        if lowest >= 0:
-            row[lowest], row[highest] = ends
-            exact[lowest] = exact[highest] = 1
-            work[lowest] = work[highest] = 0
-        _fold(work, width, 1)
-        errors[t] = work[0] / norms[t] if work[0] else f32(0)
-        for n in range(len(exact_words)):
-            if exact_words[n]:
-                for c in range(8 * n, 8 * n + 8):
-                    if exact[c]:
-                        positions[count], count = t * width + c, count + 1
+            step, gain = _value(by_row[t, 1 + group]), gains[group]
+            for offset in range(0, INT8_GROUP, LANES):
+                c = group * INT8_GROUP + offset
+                given, rounded = load(row, c), convert(load(work, c) * gain, i32)
+                found = _round(_decode(rounded, step, scale, floats, c), given)
+                misses = _widen(found) - _widen(given)
+                keep = exact[u32(c // LANES)] | to_bits(magnitude(misses) > allowed)
+                if keep:
+                    found = where(from_bits(keep), given, found)
+                    misses = where(from_bits(keep), 0, misses)
+                    exact[c // LANES] = 0
+                    while keep:
+                        positions[count] = t * width + c + trailing_zeros(keep)
+                        keep, count = keep & keep - 1, count + 1
+                store(row, c, found)
+                store(codes, t * padded + c, convert(rounded, np.int8))
+                _add(sums, c % ROW_PARTS, misses * unit * (misses * unit))
+        squares = _take_total(sums)
+        errors[t] = squares / norms[t] if squares else f32(0)
     return count
 
 
@@ -307,20 +383,17 @@ def quantise(
         array("uint16", 2),
         array("uint16", 2),
         array("int8", 2),
-        INTEGER,
         array(word, 2, writable=True, layout="A"),
     ]
 )
-def scale_codes(by_channel: Array, by_row: Array, codes: Array, first: int, out: Array) -> None:
-    """Each product is exact, so that no machine can round it in a way of its own."""
-    width, groups = codes.shape[1], by_row.shape[1] - 1
-    means, spreads = np.empty(width, f32), np.empty(width, f32)
-    for c in range(width):
-        means[c], spreads[c] = _widen(by_channel[0, c]), _widen(by_channel[1, c])
-    for t in range(first, first + len(out)):
-        # This copies nothing, but tells the compiler that the row is contiguous.
-        row, row_codes, scale = np.ascontiguousarray(out[t - first]), codes[t], _widen(by_row[t, 0])
-        for group in range(groups):
-            step = _widen(by_row[t, 1 + group])
-            for c in _channels(group, width):
-                row[c] = _round(f32(row_codes[c]) * step * spreads[c] + scale * means[c], row[c])
+def scale_codes(by_channel: Array, by_row: Array, codes: Array, out: Array) -> None:
+    """Each row of `out` is contiguous."""
+    padded, pitch, floats = codes.shape[1], out.strides[0] // out.itemsize, _floats(by_channel)
+    for t in range(len(out)):
+        scale = _value(by_row[t, 0])
+        for group in range(padded // INT8_GROUP):
+            step = _value(by_row[t, 1 + group])
+            for offset in range(0, INT8_GROUP, LANES):
+                c = group * INT8_GROUP + offset
+                values = _decode(load(codes, t * padded + c), step, scale, floats, c)
+                store(out, t * pitch + c, _round(values, out))

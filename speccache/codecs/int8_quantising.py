@@ -129,7 +129,7 @@ def _quantise_blocks(given: Tensor, filled: Tensor) -> _Batch:
     decoded = work.mul_(spreads).addcmul_(scales, means).to(given.dtype)
     misses = work.copy_(decoded).sub_(given).abs_()
     exact |= misses > (scales * (loops.MOST_OF_ROW * math.sqrt(width))).where(filled, torch.inf)
-    squares = _fold(misses.masked_fill_(exact, 0).mul_(units).square_(), 2)
+    squares = _sum(misses.masked_fill_(exact, 0).mul_(units).square_(), 2)
     errors = (squares / norms).where(squares != 0, 0)[:, :, 0]
     by_channel, by_row = torch.cat([means, spreads], 1), torch.cat([scales, steps], 2)
     return _Batch(_bits(by_channel), _bits(by_row), codes, errors, exact, flat)
@@ -143,10 +143,10 @@ def _measure_rows(given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     typical = level.view(torch.bfloat16).float().clamp_(loops.LEAST_SCALE / 8, loops.MOST_SCALE * 8)
     units = typical.reciprocal()
     squares = (given * units).square_()
-    usual = _fold(squares.where(squares <= loops.OUTLIER**2, 0), 2)
+    usual = _sum(squares.where(squares <= loops.OUTLIER**2, 0), 2)
     scales = _sqrt(usual * (1 / given.shape[2])).clamp_(max=loops.MOST_OVER_TYPICAL) * typical
     in_range = (scales >= loops.LEAST_SCALE) & (scales <= loops.MOST_SCALE)
-    return _round_up(scales.where(in_range, 0)), units, _fold(squares, 2)
+    return _round_up(scales.where(in_range, 0)), units, _sum(squares, 2)
 
 
 def _measure_channels(scaled: Tensor, counted: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,8 +155,8 @@ def _measure_channels(scaled: Tensor, counted: Tensor, norms: Tensor) -> tuple[T
     usual = counted & (norms <= median * loops.MOST_PEAKEDNESS**2)
     rows = usual.sum(1, keepdim=True).clamp_(min=1).float()
     kept = scaled.where(usual, 0)
-    squares = _sum_rows(kept.square()) / rows
-    means = _sum_rows(kept) / rows
+    squares = _sum(kept.square(), 1) / rows
+    means = _sum(kept, 1) / rows
     stored = _round_up(means.where(means.abs() > loops.TINY, 0))
     spreads = _sqrt((squares - means.square()).clamp_(min=0) + (means - stored).square_())
     median = spreads.sort(2).values[:, :, (spreads.shape[2] - 1) // 2, None]
@@ -168,18 +168,14 @@ def _mean_of_integers(sizes: Tensor, counted: Tensor) -> Tensor:
     return (total // count.clamp_(min=1)).short()
 
 
-def _sum_rows(values: Tensor) -> Tensor:
-    parts, *rest = values.split(loops.PARTS, 1)
-    for more in rest:
-        parts[:, : more.shape[1]].add_(more)
-    return _fold(parts, 1)
-
-
-def _fold(values: Tensor, dimension: int) -> Tensor:
-    """Sum in place, in an order that zeros at the end do not change."""
-    while (count := values.shape[dimension]) > 1:
-        values, high = values.split(1 << (count - 1).bit_length() - 1, dimension)
-        values.narrow(dimension, 0, high.shape[dimension]).add_(high)
+def _sum(values: Tensor, dimension: int) -> Tensor:
+    """Sum in place, in the loops' order, which zeros at the end do not change."""
+    size = loops.CHANNEL_PARTS if dimension == 1 else loops.ROW_PARTS
+    while size:
+        values, *rest = values.split(size, dimension)
+        for more in rest:
+            values.narrow(dimension, 0, more.shape[dimension]).add_(more)
+        size //= 2
     # A view would keep all of the memory.
     return values.clone()
 
