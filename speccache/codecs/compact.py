@@ -4,20 +4,28 @@ All after the rounding is in integers that wrap around, and the encoder predicts
 decoder will have. So a poor prediction costs bytes and never accuracy.
 """
 
-import copy
 import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import compact_v1, decode_loops, quantise_loops, symbol_loops
-from speccache.codecs.decode_loops import DTYPES
+from speccache.codecs import compact_v1, quantise_loops, scale_loops, sections, symbol_loops
 from speccache.codecs.precision import RUNS, Precision
+from speccache.codecs.rows import row_errors
+from speccache.codecs.scale_loops import DTYPES, WORDS
 from speccache.codecs.scattered import Scattered
-from speccache.codecs.sections import BlockError, BlockReader, pack, plain
-from speccache.codecs.stages import EncodedBlock
-from speccache.codecs.symbol_loops import CLASS, DISTANCE, MULTIPLIER, PLANES, STEP, WEIGHT
+from speccache.codecs.sections import BlockError, BlockReader, plain
+from speccache.codecs.stages import EncodedBlock, Quantised
+from speccache.codecs.symbol_loops import (
+    CLASS,
+    DISTANCE,
+    FIRST_PAIRED,
+    MULTIPLIER,
+    PLANES,
+    STEP,
+    WEIGHT,
+)
 from speccache.format.codec import Codec
 from speccache.format.fields import Column, Field
 from speccache.format.limits import MAX_CODED_CHUNK_TOKENS
@@ -25,7 +33,7 @@ from speccache.format.limits import MAX_CODED_CHUNK_TOKENS
 # No block of the first version starts with this, since it would be the size of a section.
 _MARK = b"\xff\xff\xff\xff"
 # A Huffman code of its own pays for this many symbols.
-_LEAST_GROUP = 8_000
+_LEAST_GROUP = 12_000
 
 
 class _Base(NamedTuple):
@@ -49,31 +57,70 @@ class CompactChunk(NamedTuple):
         width = field.shape[0]
         below = base.levels if isinstance(base, CompactChunk) else _zeros(width)[:tokens]
         levels = np.empty((tokens, width), np.int16)
-        read = _read_levels if copy.copy(block).take(4) == _MARK else compact_v1.read_levels
+        read = _read_levels if block.skip(_MARK) else compact_v1.read_levels
         steps = read(block, below, levels)
         exact = Scattered.parse(block, field.storage_dtype.type, tokens * width)
         return CompactChunk(field.dtype, levels, steps, exact)
 
     def write(self, first: int, out: NDArray[Any]) -> None:
-        words = out.view(np.uint16)
-        decode_loops.scale_levels(self.levels, self.steps, DTYPES[self.dtype], first, words)
-        self.exact.put(first, words)
+        scale, words = scale_loops.scale_levels[self.dtype], out.view(WORDS[self.dtype])
+        scale(self.levels, self.steps, DTYPES[self.dtype], first, words)
+        self.exact.put(first, out.view(np.uint16))
 
 
 def encode(
     codec: Codec, column: Column, values: NDArray[Any], base: Any, loss_mask: NDArray[Any]
 ) -> EncodedBlock:
     """Encode a chunk on the host, and overwrite `values` with what a reader will get."""
-    field, given = column.field, values.copy()
+    field = column.field
     if codec.version == 1:
-        data = compact_v1.encode(field, given, codec.error_of(field.name), base and base.levels)
-        base = chunk = CompactChunk.parse(field, len(given), BlockReader(data), base)
-    else:
-        data, chunk, base = _encode(Precision.of(codec, field), field, given, base, loss_mask)
-    chunk.write(0, values)
-    errors, words = np.empty(len(given)), np.ascontiguousarray(values).view(np.uint16)
-    quantise_loops.measure_errors(given.view(np.uint16), words, DTYPES[field.dtype], errors)
+        data = compact_v1.encode(field, values, codec.error_of(field.name), base and base.levels)
+        chunk, given = (
+            CompactChunk.parse(field, len(values), BlockReader(data), base),
+            values.copy(),
+        )
+        chunk.write(0, values)
+        return EncodedBlock(data, row_errors(field, given, values), chunk)
+    data, chunk, base = _encode(Precision.of(codec, field), field, values, base, loss_mask)
+    errors, words = np.empty(len(values)), values.view(WORDS[field.dtype])
+    scale_loops.replace_values[field.dtype](
+        chunk.levels, chunk.steps, DTYPES[field.dtype], chunk.exact.positions, words, errors
+    )
     return EncodedBlock(data, errors, base)
+
+
+def pack(
+    codec: Codec, column: Column, chunk: Quantised, slot: int, out: NDArray[Any], base: Any
+) -> EncodedBlock:
+    """Finish what `compact_quantising.py` began, and fill `out` with what a reader will get."""
+    arrays, field, (tokens, width) = chunk.arrays, column.field, out.shape
+    steps, multipliers, distances, weights, narrow, errors = (
+        arrays[name][slot, chunk.rows]
+        for name in ("steps", "multipliers", "distances", "weights", "codes", "errors")
+    )
+    gain, gain_multiplier = arrays["gains"][slot, chunk.number].tolist()
+    multipliers = np.append(
+        [gain_multiplier, Precision.of(codec, field).mean_multiplier], multipliers
+    )
+    rows = _describe_rows(multipliers, steps, distances.T, weights.T)
+    codes = np.concatenate([arrays["channels"][slot, chunk.number], narrow])
+
+    def listed(name: str) -> Scattered:
+        positions, start = (
+            arrays[f"{name}_at"],
+            (slot * arrays["steps"].shape[1] + chunk.rows.start) * width,
+        )
+        span = slice(*positions.searchsorted(np.array([start, start + out.size], positions.dtype)))
+        return Scattered(positions[span].astype(np.int64) - start, arrays[name][span])
+
+    if "large" in arrays:
+        large = listed("large")
+        codes[2:].reshape(-1)[large.positions] = large.values
+    levels, exact = np.empty((tokens, width), np.int16), listed("exact")
+    below = _zeros(width)[:tokens] if base is None else base
+    symbol_loops.predict_levels(codes, rows, gain, below, levels)
+    CompactChunk(field.dtype, levels, _steps(rows), exact).write(0, out)
+    return EncodedBlock(_block(rows, gain, codes, exact), errors, levels)
 
 
 def _encode(
@@ -86,8 +133,7 @@ def _encode(
     tokens, width = values.shape
     zeros = _zeros(width)[:tokens]
     base = base or _Base(zeros, np.zeros((3, width), np.int32), zeros)
-    rows = np.zeros((PLANES, tokens + 2), np.uint8)
-    multipliers = rows[MULTIPLIER]
+    multipliers = np.empty(tokens + 2, np.uint8)
     multipliers[1], multipliers[2:] = precision.mean_multiplier, precision.multipliers(loss_mask)
 
     steps, levels = np.empty(tokens, np.float32), np.empty((tokens, width), np.int16)
@@ -95,7 +141,6 @@ def _encode(
     words, dtype, step = values.view(np.uint16), DTYPES[field.dtype], np.array([precision.step])
     count = quantise_loops.round_rows(words, dtype, step, steps, multipliers[2:], levels, positions)
     exact = Scattered(positions[:count], values.reshape(-1)[positions[:count]])
-    rows[STEP : STEP + 2, 2:] = steps.view(np.uint8).reshape(-1, 4).T[2:]
 
     sums, codes = np.empty((3, width), np.int32), np.empty((tokens + 2, width), np.int16)
     quantise_loops.sum_channels(levels, base.levels, sums)
@@ -107,14 +152,27 @@ def _encode(
     distances, weights = np.zeros((2, tokens), np.uint8), np.zeros((2, tokens), np.int8)
     run = -(-tokens // RUNS) if precision.in_runs else 1
     quantise_loops.choose_references(levels, base.levels, channels, run, distances, weights)
-    rows[DISTANCE : DISTANCE + 2, 2:], rows[WEIGHT:, 2:] = distances, weights.view(np.uint8)
 
     decoded = levels.copy() if precision.in_runs else levels
     quantise_loops.code_rows(
         levels, base.decoded, channels, multipliers[2:], distances, weights, codes[2:], decoded
     )
+    rows = _describe_rows(multipliers, steps, distances, weights)
     chunk = CompactChunk(field.dtype, decoded, _steps(rows), exact)
     return _block(rows, gain, codes, exact), chunk, _Base(levels, sums, decoded)
+
+
+def _describe_rows(
+    multipliers: NDArray[Any],
+    steps: NDArray[np.float32],
+    distances: NDArray[np.uint8],
+    weights: NDArray[np.int8],
+) -> NDArray[np.uint8]:
+    rows = np.zeros((PLANES, len(multipliers)), np.uint8)
+    rows[MULTIPLIER] = multipliers
+    rows[STEP : STEP + 2, 2:] = steps.view(np.uint8).reshape(-1, 4).T[2:]
+    rows[DISTANCE : DISTANCE + 2, 2:], rows[WEIGHT:, 2:] = distances, weights.view(np.uint8)
+    return rows
 
 
 def _block(rows: NDArray[np.uint8], gain: int, codes: NDArray[np.int16], exact: Scattered) -> bytes:
@@ -125,29 +183,39 @@ def _block(rows: NDArray[np.uint8], gain: int, codes: NDArray[np.int16], exact: 
     symbols, lows = np.empty(symbol_bytes, np.uint8), np.empty(low_bytes, np.uint8)
     escapes = np.empty(3 * codes.size, np.int8)
     count = symbol_loops.pack_rows(codes, rows[CLASS], places, symbols, lows, escapes)
-    groups = [*np.split(symbols, _cuts(rows[CLASS], places, symbol_bytes)), escapes[:count]]
+    groups = [*_group(symbols, rows[CLASS]), escapes[:count]]
     head = [_MARK, gain.to_bytes(1, "little", signed=True), count.to_bytes(4, "little")]
     listed = np.append(len(exact.positions), exact.positions).astype(np.uint32)
-    return b"".join([*head, pack([rows]), pack(groups), lows.data, plain(listed, exact.values)])
+    return b"".join(
+        [
+            *head,
+            sections.pack([rows]),
+            sections.pack(groups),
+            lows.data,
+            plain(listed, exact.values),
+        ]
+    )
 
 
-def _cuts(classes: NDArray[np.uint8], places: NDArray[np.int64], size: int) -> list[int]:
-    """Return where the symbols get a new Huffman code."""
-    tables, firsts = np.unique(np.sort(classes) >> 3, return_index=True)
-    cuts, paired = [0], False
-    for table, start in zip(tables.tolist(), np.sort(places)[firsts].tolist(), strict=True):
-        least = _LEAST_GROUP if (table >= 8) == paired else _LEAST_GROUP // 8
-        if min(start - cuts[-1], size - start) >= least:
-            cuts.append(start)
-        paired = table >= 8
-    return cuts[1:]
+def _group(symbols: NDArray[np.uint8], classes: NDArray[np.uint8]) -> list[NDArray[Any]]:
+    """Cut the symbols where a new Huffman code is worth its bytes and a decoder's time."""
+    # Table 0 has the rows of zeros, and a row has twice the bytes from the first paired one on.
+    shares = np.bincount(classes >> 3).tolist()
+    shares[0], shares[FIRST_PAIRED:] = 0, [2 * rows for rows in shares[FIRST_PAIRED:]]
+    groups, start, end, unit = [], 0, 0, len(symbols) // max(sum(shares), 1)
+    for table, share in enumerate(shares):
+        least = _LEAST_GROUP // 10 if table == FIRST_PAIRED else _LEAST_GROUP
+        if min(end - start, len(symbols) - end) >= least:
+            groups.append(symbols[start:end])
+            start = end
+        end += share * unit
+    return [*groups, symbols[start:]]
 
 
 def _read_levels(
     block: BlockReader, base: NDArray[np.int16], levels: NDArray[np.int16]
 ) -> NDArray[np.uint8]:
     tokens, width = levels.shape
-    block.take(len(_MARK))
     gain, escape_bytes = int.from_bytes(block.take(1), "little", signed=True), block.count()
     rows, places = block.section(PLANES, tokens + 2), np.empty(tokens + 2, np.int64)
     symbol_bytes, low_bytes = symbol_loops.place_rows(rows, width, places)

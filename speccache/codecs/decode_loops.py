@@ -1,105 +1,18 @@
-"""The decoders' inner loops. Their callers have checked every shape and index.
+"""Loops that decode lists, and `compact`'s first version. Callers check every shape and index.
 
-Each product of floats here is exact, so that no machine can round it in a way of its own.
 `out` takes the rows from `first` on, as 16-bit words, and each of its rows is contiguous.
 """
 
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from speccache.codecs.compiling import INTEGER, array, inline, kernel
-from speccache.format.codec import INT8_GROUP
+from speccache.codecs.compiling import INTEGER, array, kernel
 
 Array = NDArray[Any]
 
-DTYPES = {"bfloat16": 0, "float16": 1, "float32": 2}
 _OUT = array("uint16", 2, writable=True, layout="A")
-
-
-@inline
-def _widen(bfloat16: Any) -> Any:
-    return np.uint32(bfloat16 << 16).view(np.float32)
-
-
-@inline
-def _with_gaps(out: Array) -> Array:
-    """View the rows with the gaps between them, which the compiler knows to be contiguous."""
-    pitch = max(out.strides[0] // 2, out.shape[1])
-    return np.ascontiguousarray(as_strided(out, (len(out), pitch), (2 * pitch, 2)))
-
-
-@inline
-def _store(bits: Array, dtype: int, out: Array, t: int) -> None:
-    """Round float32 bits to the nearest value of the dtype, ties to even."""
-    if dtype == 0:
-        for c in range(len(bits)):
-            out[t, c] = np.uint32(bits[c] + 0x7FFF + (bits[c] >> 16 & 1)) >> 16
-    elif dtype == 1:
-        for c in range(len(bits)):
-            size = np.uint32(bits[c] & 0x7FFFFFFF)
-            normal = np.uint32(np.uint32(size - 0x37FFF001 + (size >> 13 & 1)) >> 13)
-            # Beside 0.5, a float32 has the spacing of float16's subnormals.
-            shifted = np.float32(size.view(np.float32) + np.float32(0.5))
-            small = np.uint32(shifted.view(np.uint32) - 0x3F000000)
-            half = small if size < 0x38800000 else min(normal, np.uint32(0x7C00))
-            out[t, c] = half | (bits[c] >> 16 & 0x8000)
-    else:
-        for c in range(len(bits)):
-            out[t, 2 * c] = bits[c] & 0xFFFF
-            out[t, 2 * c + 1] = bits[c] >> 16
-
-
-@kernel(array("uint8"), array("uint8"), array("uint8", 2), array("uint8", 3), INTEGER, _OUT)
-def join_planes(
-    by_channel: Array, by_row: Array, high: Array, lower: Array, first: int, out: Array
-) -> None:
-    words = _with_gaps(out)
-    for t in range(first, first + len(out)):
-        row, offset = t - first, by_row[t]
-        if len(lower) == 1:
-            for c in range(len(by_channel)):
-                top, low = np.uint8(high[t, c] + by_channel[c] + offset), lower[0, t, c]
-                words[row, c] = (low & 1) << 15 | top << 7 | low >> 1
-        else:
-            for c in range(len(by_channel)):
-                top, low = np.uint8(high[t, c] + by_channel[c] + offset), lower[0, t, c]
-                words[row, 2 * c] = lower[1, t, c] << 8 | lower[2, t, c]
-                words[row, 2 * c + 1] = (low & 1) << 15 | top << 7 | low >> 1
-
-
-@kernel(array("uint16", 2), array("uint16", 2), array("int8", 2), INTEGER, INTEGER, _OUT)
-def scale_int8(
-    by_channel: Array, by_row: Array, codes: Array, dtype: int, first: int, out: Array
-) -> None:
-    width = codes.shape[1]
-    means, spreads = np.empty(width, np.float32), np.empty(width, np.float32)
-    for c in range(width):
-        means[c], spreads[c] = _widen(by_channel[0, c]), _widen(by_channel[1, c])
-    bits = np.empty(width, np.uint32)
-    words = _with_gaps(out)
-    for t in range(first, first + len(out)):
-        scale = _widen(by_row[t, 0])
-        for start in range(0, width, INT8_GROUP):
-            step = _widen(by_row[t, 1 + start // INT8_GROUP])
-            # Unsigned, since a check for indices below 0 would keep this out of vector lanes.
-            for c in range(np.uintp(start), np.uintp(min(start + INT8_GROUP, width))):
-                value = np.float32(codes[t, c]) * step * spreads[c] + scale * means[c]
-                bits[c] = np.float32(value).view(np.uint32)
-        _store(bits, dtype, words, t - first)
-
-
-@kernel(array("int16", 2), array("uint8"), INTEGER, INTEGER, _OUT)
-def scale_levels(levels: Array, steps: Array, dtype: int, first: int, out: Array) -> None:
-    bits = np.empty(levels.shape[1], np.uint32)
-    words = _with_gaps(out)
-    for t in range(first, first + len(out)):
-        step = _widen(steps[t] | steps[len(levels) + t] << 8)
-        for c in range(len(bits)):
-            bits[c] = np.float32(np.float32(levels[t, c]) * step).view(np.uint32)
-        _store(bits, dtype, words, t - first)
 
 
 @kernel(array("int64"), INTEGER)

@@ -30,6 +30,7 @@ _ENCODERS: dict[str, Callable[[Codec, Column, NDArray[Any], Any, NDArray[Any]], 
 }
 _PACKERS: dict[str, Callable[[Codec, Column, Quantised, int, NDArray[Any], Any], EncodedBlock]] = {
     "int8": int8.pack,
+    "compact": compact.pack,
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs.compiling import INTEGER, array, inline, kernel
+from speccache.codecs.vectors import LANES, cast, load, store, where
 
 Array = NDArray[Any]
 
@@ -66,12 +67,12 @@ def _typical(bits: Array) -> Any:
     """
     level, most = np.int32(1), np.int32(0x7FFF)
     for _ in range(2):
-        total, count = np.int32(0), np.int32(0)
+        summed, count = np.int32(0), np.int32(0)
         for c in range(len(bits)):
             size = np.int32(bits[c] >> 16 & 0x7FFF)
-            total = np.int32(total + (min(size, most) if size >= level else np.int32(0)))
+            summed = np.int32(summed + (min(size, most) if size >= level else np.int32(0)))
             count = np.int32(count + (size >= level))
-        level = np.int32(total // max(count, np.int32(1)))
+        level = np.int32(summed // max(count, np.int32(1)))
         most = np.int32(level + 4 * 128)
     return np.uint32(min(max(level, LEAST_TYPICAL), MOST_TYPICAL) << 16).view(np.float32)
 
@@ -81,12 +82,12 @@ def _scale(row: Array, typical: Any) -> float:
     """Return the root mean square but for the outliers, or 0 if it is out of range."""
     inverse, squares = np.float32(8) / typical, 0
     for start in range(0, len(row), 512):
-        total = np.uint32(0)
+        part = np.uint32(0)
         for c in range(np.uintp(start), np.uintp(min(start + 512, len(row)))):
             square = (row[c] * inverse) * (row[c] * inverse)
             square = square if square <= np.float32(MOST_SQUARE) else np.float32(0)
-            total = np.uint32(total + np.int32(square + np.float32(0.5)))
-        squares += total
+            part = np.uint32(part + np.int32(square + np.float32(0.5)))
+        squares += part
     scale = min(np.sqrt(squares * (1 / (64 * len(row)))), MOST_OVER_TYPICAL) * typical
     return float(scale if LEAST_SCALE <= scale <= MOST_SCALE else 0)
 
@@ -186,13 +187,13 @@ def fit_channels(
     """
     width, n = sums.shape[1], float(tokens)
     centred = 1.0 if tokens >= LEAST_ROWS_FOR_MEANS else 0.0
-    slopes, total = np.empty(width), 0
+    slopes, quarters = np.empty(width), 0
     for c in range(width):
         y, x = centred * sums[0, c], centred * base_sums[0, c]
         slope = 16 * (n * sums[2, c] - x * y) / (n * base_sums[1, c] - x * x + n * n)
         slopes[c] = max(min(slope, 127.0), -127.0)
-        total += np.int32(np.rint(4 * slopes[c]))
-    common = np.rint(total * (0.25 / width))
+        quarters += np.int32(np.rint(4 * slopes[c]))
+    common = np.rint(quarters * (0.25 / width))
     multipliers[0] = (1 + (abs(common) >= 8)) << coarse
     trust = n / (n + LEAST_ROWS_FOR_GAINS) if tokens >= LEAST_ROWS_FOR_GAINS else 0.0
     gain_step, mean_step = float(multipliers[0]), float(multipliers[1])
@@ -302,42 +303,25 @@ def code_rows(
     `base` holds decoded levels. `decoded` is written only in rows whose multiplier is not 1.
     """
     tokens, width = levels.shape
-    deviations, row = np.empty((tokens, width), np.int16), np.empty(width, np.int16)
+    deviations = np.empty((tokens, width), np.int16)
     for t in range(tokens):
-        one, two = t - distances[0, t], t - distances[1, t]
         u, v, multiplier = weights[0, t], weights[1, t], multipliers[t]
-        for c in range(width):
-            row[c] = np.int16(u * deviations[one, c] + v * deviations[two, c] + 16) >> 5
-        if multiplier == 1:
-            for c in range(width):
-                prior = channels[1, c] + (np.int16(channels[0, c] * base[t, c] + 8) >> 4)
-                deviation = np.int16(levels[t, c] - prior)
-                deviations[t, c], codes[t, c] = deviation, deviation - row[c]
-            continue
         offset, inverse = DEAD_ZONE * multiplier >> 8, np.uint16(-(-65536 // multiplier))
-        for c in range(width):
-            prior = channels[1, c] + (np.int16(channels[0, c] * base[t, c] + 8) >> 4)
-            residual = np.int16(levels[t, c] - prior - row[c])
-            size = np.uint16(np.uint32(np.uint16(abs(residual) + offset) * inverse) >> 16)
-            code = np.int16(-size if residual < 0 else size)
-            deviation = np.int16(row[c] + code * multiplier)
-            deviations[t, c], codes[t, c], decoded[t, c] = deviation, code, deviation + prior
-
-
-@kernel(
-    array("uint16", 2), array("uint16", 2), INTEGER, array("float64", writable=True), any_order=True
-)
-def measure_errors(given: Array, decoded: Array, dtype: int, out: Array) -> None:
-    """Give each row's relative error. The sums' order changes none of the digits that are kept."""
-    width = given.shape[1] // (2 if dtype == 2 else 1)
-    given_bits, decoded_bits = np.empty(width, np.uint32), np.empty(width, np.uint32)
-    values, found = given_bits.view(np.float32), decoded_bits.view(np.float32)
-    for t in range(len(given)):
-        _load(given, t, dtype, given_bits)
-        _load(decoded, t, dtype, decoded_bits)
-        norm = error = 0.0
-        for c in range(width):
-            value, difference = np.float64(values[c]), np.float64(values[c] - found[c])
-            norm += value * value
-            error += difference * difference
-        out[t] = np.sqrt(error / norm) if error else 0.0
+        for c in range(0, width, LANES):
+            at, left, referred = t * width + c, width - c, cast(16, np.int16)
+            if u:
+                referred += load(deviations, at - distances[0, t] * width, left) * u
+            if v:
+                referred += load(deviations, at - distances[1, t] * width, left) * v
+            referred >>= 5
+            prior = (load(channels, c, left) * load(base, at, left) + 8 >> 4) + load(
+                channels, width + c, left
+            )
+            code = load(levels, at, left) - prior - referred
+            if multiplier > 1:
+                unsigned = cast(where(code < 0, code * -1, code) + offset, np.uint16)
+                size = cast(cast(unsigned, np.uint32) * inverse >> 16, np.int16)
+                code = where(code < 0, size * -1, size)
+                store(decoded, at, left, code * multiplier + referred + prior)
+            store(deviations, at, left, code * multiplier + referred)
+            store(codes, at, left, code)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from speccache.codecs import int8_quantising
+from speccache.codecs import compact_quantising, int8_quantising
 from speccache.codecs.chunk_rows import ChunkRows
 from speccache.codecs.stages import Quantised
 from speccache.format.codec import Codec
@@ -19,11 +19,14 @@ from speccache.format.fields import Column
 #: bytes must not depend on the other chunks, which may hold NaN.
 Stage = Callable[[Codec, Sequence[Column], torch.Tensor, ChunkRows], dict[str, torch.Tensor]]
 
-_STAGES: dict[str, Stage] = {"int8": int8_quantising.quantise}
+_STAGES: dict[str, Stage] = {
+    "int8": int8_quantising.quantise,
+    "compact": compact_quantising.quantise,
+}
 
 
 def has_device_stage(codec: Codec) -> bool:
-    return codec.name in _STAGES
+    return codec.name in _STAGES and (codec.name != "compact" or codec.version > 1)
 
 
 class QuantisedForward:

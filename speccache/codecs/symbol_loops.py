@@ -10,15 +10,16 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from speccache.codecs.compiling import INTEGER, array, inline, kernel
+from speccache.codecs.compiling import INTEGER, array, kernel, subroutine
+from speccache.codecs.vectors import LANES, cast, helper, load, store, total, where
 
 Array = NDArray[Any]
 
 #: The section of a block that describes its rows has these planes, each of tokens + 2 bytes.
 CLASS, MULTIPLIER, STEP, DISTANCE, WEIGHT, PLANES = 0, 1, 2, 4, 6, 8
 # A class is a Huffman table's number times 8, plus the bits of a code that are stored as they are.
-# From this class on, a symbol has two fields and not four.
-_FIRST_PAIRED = 64
+# From this table on, a symbol has two fields and not four.
+FIRST_PAIRED = 8
 # In the escapes, this byte announces a value of two bytes.
 _LONG = -128
 # Limits on a row's mean absolute code. Each of the first gives a table of symbols of four.
@@ -26,17 +27,17 @@ _QUAD_LIMITS = (0.06, 0.14, 0.22, 0.3, 0.4, 0.56)
 _MOST_PAIRED = 2.0
 
 
-@inline
+@helper
 def _strip(width: int) -> int:
     return (width + 31) // 32 * 4
 
 
-@inline
+@helper
 def _field_bits(kind: int) -> int:
-    return 4 if kind >= _FIRST_PAIRED else 2 if kind else 0
+    return 4 if kind >= 8 * FIRST_PAIRED else 2 if kind else 0
 
 
-@inline
+@helper
 def _escapes_in(word: Any, bits: int) -> Any:
     """Keep the lowest bit of each field that is 0."""
     filled = word | word >> np.uint64(1)
@@ -45,7 +46,7 @@ def _escapes_in(word: Any, bits: int) -> Any:
     return ~(filled | filled >> np.uint64(2)) & np.uint64(0x1111111111111111)
 
 
-@inline
+@helper
 def _channel(byte: int, bit: int, bits: int, strip: int) -> int:
     """Return the channel of the field that starts at this bit of a row's symbol."""
     plane = (byte >= strip) + (byte >= 2 * strip) + (byte >= 3 * strip)
@@ -77,17 +78,19 @@ def classify_rows(codes: Array, classes: Array) -> None:
     """Choose how many low bits each row keeps apart, and the table that suits what is left."""
     width = codes.shape[1]
     for r in range(len(codes)):
-        total = np.int32(0)
-        for c in range(width):
-            total = np.int32(total + min(np.uint16(abs(codes[r, c])), np.uint16(255)))
-        size, low, table = total / width, 0, 1
+        sizes = cast(0, np.int32)
+        for c in range(0, width, LANES):
+            code = load(codes, r * width + c, width - c)
+            unsigned = cast(where(code < 0, code * -1, code), np.uint16)
+            sizes += cast(where(unsigned < 255, unsigned, 255), np.int32)
+        size, low, table = total(sizes) / width, 0, 1
         while size > _MOST_PAIRED:
             size, low = size / 2, low + 1
         for limit in _QUAD_LIMITS:
             table += size > limit
         if table > len(_QUAD_LIMITS):
-            table = _FIRST_PAIRED // 8 + int(size / _MOST_PAIRED * 6)
-        classes[r] = 8 * table + low if total else 0
+            table = FIRST_PAIRED + int(size / _MOST_PAIRED * 6)
+        classes[r] = 8 * table + low if size else 0
 
 
 @kernel(
@@ -104,52 +107,39 @@ def pack_rows(
     """Return the bytes put in `escapes`, which needs room for three for each code."""
     width = codes.shape[1]
     strip = _strip(width)
-    span = np.uintp(strip)
-    fields, rests = np.empty(8 * strip, np.uint8), np.empty(8 * strip, np.uint8)
-    low_at, count = np.uintp(0), 0
+    # A row's codes, with half of its low bits' range added. The padding's codes are 0.
+    centred, low_at, count = np.empty(8 * strip + LANES, np.int16), 0, 0
     words = symbols.view(np.uint64)
     for r in range(len(codes)):
         bits, low = _field_bits(classes[r]), classes[r] & 7
         if not bits:
             continue
-        half, middle, mask = np.int16(1 << low >> 1), np.int16(1 << bits >> 1), (1 << low) - 1
-        for c in range(width):
-            centred = np.int16(codes[r, c] + half)
-            field = np.uint16((centred >> low) + middle)
-            fields[c], rests[c] = field if field < np.uint16(2 * middle) else 0, centred & mask
-        for c in range(width, 8 * strip):
-            fields[c], rests[c] = middle, half
-        for plane in range(bits):
-            to, at = np.uintp(places[r] + plane * strip), np.uintp(plane * 8 // bits * strip)
-            if bits == 4:
-                for i in range(span):
-                    symbols[to + i] = fields[at + i] | fields[at + span + i] << 4
-            else:
-                beyond = at + span + span
-                for i in range(span):
-                    two = fields[at + i] | fields[at + span + i] << 2
-                    symbols[to + i] = two | fields[beyond + i] << 4 | fields[beyond + span + i] << 6
-        for i in range(np.uintp(low * strip)):
-            lows[low_at + i] = 0
-        for s in range(8 if low else 0):
-            to, at, shift = (
-                low_at + np.uintp((s * low >> 3) * strip),
-                np.uintp(s * strip),
-                s * low & 7,
-            )
-            for i in range(span):
-                lows[to + i] |= rests[at + i] << shift
-            if shift + low > 8:
-                for i in range(span):
-                    lows[to + span + i] = np.uint16(rests[at + i] << shift) >> 8
-        low_at += np.uintp(low * strip)
+        half, middle, place = 1 << low >> 1, 1 << bits >> 1, places[r]
+        for c in range(0, 8 * strip, LANES):
+            store(centred, c, LANES, load(codes, r * width + c, max(width - c, 0)) + half)
+        for i in range(0, strip, LANES):
+            # The last vector overlaps the one before it, which is faster than a partial one.
+            at = max(min(i, strip - LANES), 0)
+            symbol, rest = cast(0, np.uint16), cast(0, np.uint16)
+            for s in range(8):
+                code = load(centred, s * strip + at, LANES)
+                field = cast((code >> low) + middle, np.uint16)
+                symbol |= where(field < 2 * middle, field, 0) << (s * bits & 7)
+                if (s + 1) * bits & 7 == 0:
+                    store(symbols, place + (s * bits >> 3) * strip + at, strip, symbol)
+                    symbol &= 0
+                rest |= cast(code & (1 << low) - 1, np.uint16) << (s * low & 7)
+                if (s * low & 7) + low >= 8:
+                    store(lows, low_at + (s * low >> 3) * strip + at, strip, rest)
+                    rest >>= 8
+        low_at += low * strip
         for word in range(bits * strip // 8):
             found = _escapes_in(words[np.uintp((places[r] >> 3) + word)], bits)
             while found:
                 bit = np.int64(trailing_zeros(found))
                 found &= found - np.uint64(1)
                 c = _channel(8 * word + (bit >> 3), bit & 7, bits, strip)
-                high = np.int16(codes[r, c] + half) >> low
+                high = centred[c] >> low
                 if _LONG < high < -_LONG:
                     escapes[count] = high
                     count += 1
@@ -159,25 +149,61 @@ def pack_rows(
     return count
 
 
-@inline
+@helper
 def _predict(
-    r: int, row: Array, rows: Array, base: Array, work: Array, deviations: Array, levels: Array
+    r: int, codes: Array, start: int, rows: Array, base: Array, work: Array, levels: Array
 ) -> None:
-    """Turn a row of codes into gains, means or levels. `work` starts with the common gain."""
-    width, multiplier, t = levels.shape[1], rows[MULTIPLIER, r], r - 2
-    if t < 0:
+    """Turn the codes from `start` on into the gains, the means or a token's levels.
+
+    `work` holds the gains, the means, zeros for a reference to no row, and the deviations.
+    """
+    width, multiplier = levels.shape[1], rows[MULTIPLIER, r]
+    if r < 2:
         for c in range(width):
-            work[r, c] += row[c] * multiplier
+            work[r, c] += codes[start + c] * multiplier
         return
     near, far = rows[DISTANCE, r], rows[DISTANCE + 1, r]
-    u, v = np.int8(rows[WEIGHT, r] if near else 0), np.int8(rows[WEIGHT + 1, r] if far else 0)
-    one, two = np.uintp(t - near), np.uintp(t - far)
-    for c in range(width):
-        referred = np.int16(u * deviations[one, c] + v * deviations[two, c] + 16) >> 5
-        row[c] = row[c] * multiplier + referred
-    for c in range(width):
-        deviations[t, c] = row[c]
-        levels[t, c] = row[c] + work[1, c] + (np.int16(work[0, c] * base[t, c] + 8) >> 4)
+    one, two = (r + 1 - near if near else 2) * width, (r + 1 - far if far else 2) * width
+    u, v = np.int8(rows[WEIGHT, r]), np.int8(rows[WEIGHT + 1, r])
+    own, row, c, left = (r + 1) * width, (r - 2) * width, 0, min(width, LANES)
+    while True:
+        referred = load(work, one + c, left) * u + load(work, two + c, left) * v + 16 >> 5
+        deviation = load(codes, start + c, left) * multiplier + referred
+        gained = load(work, c, left) * load(base, row + c, left) + 8 >> 4
+        store(levels, row + c, left, deviation + load(work, width + c, left) + gained)
+        store(work, own + c, left, deviation)
+        if c + LANES >= width:
+            return
+        c = min(c + LANES, width - LANES)
+
+
+@subroutine
+def _start(levels: Array, gain: int) -> Array:
+    work = np.empty((len(levels) + 3, levels.shape[1]), np.int16)
+    for c in range(levels.shape[1]):
+        work[0, c], work[1, c], work[2, c] = gain, 0, 0
+    return work
+
+
+@helper
+def _unpack_strips(
+    symbols: Array, place: int, bits: int, lows: Array, low_at: int, low: int, left: int, row: Array
+) -> None:
+    strip, bias = len(row) >> 3, (1 << bits >> 1 << low) + (1 << low >> 1)
+    for i in range(0, strip, LANES):
+        # The last vector overlaps the one before it, which is faster than a partial one.
+        at = min(i, strip - left)
+        symbol, rest = cast(0, np.uint16), cast(0, np.uint16)
+        for s in range(8):
+            if bits and s * bits & 7 == 0:
+                symbol = cast(load(symbols, place + (s * bits >> 3) * strip + at, left), np.uint16)
+            held = -s * low & 7
+            if held < low:
+                plane = low_at + (s * low + 7 >> 3) * strip
+                rest |= cast(load(lows, plane + at, left), np.uint16) << held
+            code = (symbol & (1 << bits) - 1) << low | rest & (1 << low) - 1
+            store(row, s * strip + at, left, code - bias)
+            symbol, rest = symbol >> bits, rest >> low
 
 
 _PREDICTION = (array("uint8", 2), INTEGER, array("int16", 2), array("int16", 2, writable=True))
@@ -186,13 +212,9 @@ _PREDICTION = (array("uint8", 2), INTEGER, array("int16", 2), array("int16", 2, 
 @kernel(array("int16", 2), *_PREDICTION)
 def predict_levels(codes: Array, rows: Array, gain: int, base: Array, levels: Array) -> None:
     """Give the levels that a reader will get from these codes."""
-    deviations, work = np.empty_like(levels), np.zeros((2, levels.shape[1]), np.int16)
-    row = np.empty(levels.shape[1], np.int16)
-    work[0] = gain
+    work, flat = _start(levels, gain), codes.reshape(-1)
     for r in range(len(codes)):
-        for c in range(len(row)):
-            row[c] = codes[r, c]
-        _predict(r, row, rows, base, work, deviations, levels)
+        _predict(r, flat, r * levels.shape[1], rows, base, work, levels)
 
 
 @kernel(array("int64"), array("uint8"), INTEGER, array("uint8"), *_PREDICTION)
@@ -208,32 +230,26 @@ def unpack_levels(
 ) -> bool:
     """Return whether the escapes, which follow the symbols, were as many as those ask for."""
     strip = _strip(levels.shape[1])
-    span = np.uintp(strip)
-    deviations, work = np.empty_like(levels), np.zeros((2, levels.shape[1]), np.int16)
-    row, low_at = np.empty(8 * strip, np.int16), np.uintp(0)
+    work = _start(levels, gain)
+    row, low_at = np.empty(8 * strip, np.int16), 0
     words = symbols[:escapes_at].view(np.uint64)
-    work[0] = gain
     for r in range(len(places)):
-        bits, low = _field_bits(rows[CLASS, r]), rows[CLASS, r] & 7
-        middle = 1 << bits >> 1
-        bias, field_mask, mask = (middle << low) + (1 << low >> 1), (1 << bits) - 1, (1 << low) - 1
-        for s in range(8):
-            to, shift, low_shift = np.uintp(s * strip), s * bits & 7, s * low & 7
-            at = np.uintp(places[r] + (s * bits >> 3) * strip)
-            if not bits:
-                for i in range(span):
-                    row[to + i] = 0
-            elif not low:
-                for i in range(span):
-                    row[to + i] = (np.uint16(symbols[at + i]) >> shift & field_mask) - bias
-            else:
-                one = low_at + np.uintp((s * low >> 3) * strip)
-                two = low_at + np.uintp((s * low + low - 1 >> 3) * strip)
-                for i in range(span):
-                    rest = np.uint16(lows[one + i] | lows[two + i] << 8) >> low_shift & mask
-                    field = np.uint16(symbols[at + i]) >> shift & field_mask
-                    row[to + i] = (field << low | rest) - bias
-        low_at += np.uintp(low * strip)
+        bits, low, place = _field_bits(rows[CLASS, r]), rows[CLASS, r] & 7, places[r]
+        # The usual cases get loops of their own, with constant shifts.
+        case = 8 * bits + low if strip >= LANES else 0
+        if case == 16:
+            _unpack_strips(symbols, place, 2, lows, low_at, 0, LANES, row)
+        elif case == 32:
+            _unpack_strips(symbols, place, 4, lows, low_at, 0, LANES, row)
+        elif case == 33:
+            _unpack_strips(symbols, place, 4, lows, low_at, 1, LANES, row)
+        elif case == 34:
+            _unpack_strips(symbols, place, 4, lows, low_at, 2, LANES, row)
+        elif case == 35:
+            _unpack_strips(symbols, place, 4, lows, low_at, 3, LANES, row)
+        else:
+            _unpack_strips(symbols, place, bits, lows, low_at, low, min(strip, LANES), row)
+        low_at += low * strip
         for word in range(bits * strip // 8):
             found = _escapes_in(words[np.uintp((places[r] >> 3) + word)], bits)
             while found:
@@ -248,6 +264,8 @@ def unpack_levels(
                     high = np.int64(symbols[escapes_at + 1] | symbols[escapes_at + 2] << 8)
                     escapes_at += 2
                 escapes_at += 1
-                row[_channel(8 * word + (bit >> 3), bit & 7, bits, strip)] += high + middle << low
-        _predict(r, row, rows, base, work, deviations, levels)
+                row[_channel(8 * word + (bit >> 3), bit & 7, bits, strip)] += (
+                    high + (1 << bits >> 1) << low
+                )
+        _predict(r, row, 0, rows, base, work, levels)
     return escapes_at == len(symbols)

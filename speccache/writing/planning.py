@@ -5,7 +5,7 @@ import gzip
 import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -154,10 +154,11 @@ class Planner:
         scratch: Path | None,
         reporter: Reporter,
         pinned: Mapping[str, JsonValue] | None = None,
+        lost: str | None = None,
     ) -> Iterator[Preparation]:
         """Read the prompts, and make a plan or check them against the one that `check` passed.
 
-        `pinned` is the identity of a lost plan that is to be made again.
+        `pinned` is the identity of a lost plan that is to be made again, and `lost` its id.
         """
         identity = self._identify(pinned or {}) if existing is None else existing.identity
         vocab_size = self.recipe.target.vocab_size if self.recipe.target else None
@@ -170,7 +171,13 @@ class Planner:
             if existing is None:
                 if not lengths.any():
                     raise PreflightError("There is no sample to capture. Check the data.")
-                yield self._make_plan(identity, spool, order, lengths)
+                make = partial(self._make_plan, identity, spool, order, lengths)
+                made = make(self._codec, self.recipe.pack_tokens)
+                if lost not in (None, made.plan.id):
+                    # An earlier release may have made it, with its codec and its shards' size.
+                    earlier = make(self._codec.first_version(), 0)
+                    made = earlier if earlier.plan.id == lost else made
+                yield made
                 return
             advice = {}
             if self._parser_changed(existing):
@@ -227,15 +234,17 @@ class Planner:
         spool: Spool,
         order: NDArray[np.int64],
         lengths: NDArray[np.int64],
+        codec: Codec,
+        pack_tokens: int,
     ) -> Preparation:
         predicting = np.array(spool.predicting_rows, np.int64)
         tensor_bytes = self._sizes.tensor_bytes(lengths, predicting[order])
         shard_tokens = self._shard_tokens or default_shard_tokens(
-            int(lengths.sum()), tensor_bytes, self.recipe.pack_tokens
+            int(lengths.sum()), tensor_bytes, pack_tokens
         )
         later = set(np.flatnonzero(np.array(spool.turn_numbers)[order] > 1).tolist())
         cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts, later))
-        lossy = sum(c.hidden and self._codec.lossy for c in columns_of(self._fields).values())
+        lossy = sum(c.hidden and codec.lossy for c in columns_of(self._fields).values())
         most_shards = MAX_DOCUMENT_BYTES // (_ENTRY_BYTES + lossy * _ROW_ERROR_BYTES)
         if len(cuts) >= most_shards:
             raise PreflightError(
@@ -280,7 +289,7 @@ class Planner:
             input_reject_reasons=dict(spool.reject_reasons.most_common(32)),
             input_warnings=report.warnings,
             shards=(),
-            **self._described(self._codec),
+            **self._described(codec),
         )
         # Without the parser's version, so that a repair makes an older cache's lost plan exactly.
         origin = {name: value for name, value in self._origin.items() if name != ROW_PARSER}
@@ -290,12 +299,13 @@ class Planner:
         if plan.bytes_are_upper_bound:
             planned_bytes += shard_bytes // _FRAMING_MARGIN + 1024
         repeated = _repeated_share(spool, groups)
+        tokens = plan.totals.tokens
+        saved = partial(self._sizes.saved_bytes, supervised=spool.supervised_tokens / tokens)
         by_codec = {
-            str(codec): planned_bytes - self._sizes.saved_bytes(codec, plan.totals.tokens, repeated)
-            for codec in (*map(Codec.parse, CODECS), self._codec)
+            str(each): planned_bytes - saved(each, tokens, repeated)
+            for each in (*map(Codec.parse, (*CODECS, "compact:draft")), codec)
         }
-        unshared = planned_bytes - self._sizes.saved_bytes(self._codec, plan.totals.tokens, 0)
-        planned_bytes = by_codec[str(self._codec)]
+        unshared, planned_bytes = planned_bytes - saved(codec, tokens, 0), by_codec[str(codec)]
         plan = plan.model_copy(update={"shards": tuple(shards), "planned_bytes": planned_bytes})
         plan_id = checksum(canonical_json(plan.model_dump(mode="json", include=_DECIDES_SHARDS)))
         plan = plan.model_copy(update={"id": plan_id})

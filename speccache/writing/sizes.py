@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from speccache.format.arrow import ALIGNMENT, shard_schema
 from speccache.format.codec import INT8_GROUP, Codec
-from speccache.format.fields import Column, Field, count_parts
+from speccache.format.fields import Column, count_parts
 from speccache.format.hashing import PIECE_TOKENS
 from speccache.format.limits import MAX_BATCH_TOKENS
 from speccache.writing.shard_writer import record_batch
@@ -27,7 +27,19 @@ _PLAN_ENTRY = 100
 # Bits for a hidden value, as measured on the targets of docs/codecs.md, with chunks' side data.
 _LOSSLESS_BITS = {"bfloat16": 10.75, "float16": 13.75, "float32": 26.75}
 _INT8_BITS = 8.2 + 16 / INT8_GROUP
-_COMPACT_BITS_AT_ONE_PERCENT = 5.4
+_FIRST_COMPACT_BITS_AT_ONE_PERCENT = 5.4
+_COMPACT_BITS = {
+    0.002: 7.7,
+    0.01: 5.4,
+    0.05: 3.2,
+    0.1: 2.4,
+    0.2: 1.43,
+    0.3: 0.98,
+    0.6: 0.45,
+    1: 0.2,
+}
+# A final state takes up to this much more, since coarse aux layers predict it poorly.
+_MOST_BITS_AFTER_COARSE = 0.5
 
 
 class SizeModel:
@@ -50,12 +62,14 @@ class SizeModel:
     def tensor_bytes(self, lengths: NDArray[np.int64], predicting: NDArray[np.int64]) -> int:
         return sum(int(sizes.sum()) for sizes in self._part_bytes(lengths, predicting))
 
-    def saved_bytes(self, codec: Codec, tokens: int, repeated: float) -> int:
-        """Estimate what a codec saves, if this share of the tokens is in shared prefixes."""
+    def saved_bytes(self, codec: Codec, tokens: int, repeated: float, supervised: float = 1) -> int:
+        """Estimate what a codec saves, given the shares of repeated and of supervised tokens."""
+        # Shared prefixes are mostly prompts, so the supervised tokens are all among the rest.
+        supervised = min(1, supervised / (1 - repeated))
         saved = 0.0
         for column in self._columns:
             if column.hidden and codec.name != "raw":
-                coded = column.field.width * _bits(codec, column.field) / 8
+                coded = column.field.width * _bits(codec, column, supervised) / 8
                 saved += column.token_bytes - coded * (1 - repeated)
         return int(saved * tokens)
 
@@ -98,10 +112,26 @@ class SizeModel:
         return 2 * shardless_plan_bytes + _INDEX_FILE
 
 
-def _bits(codec: Codec, field: Field) -> float:
-    if codec.name == "compact":
-        return max(_COMPACT_BITS_AT_ONE_PERCENT - math.log2(codec.error_of(field.name) / 0.01), 1.3)
-    return _INT8_BITS if codec.name == "int8" else _LOSSLESS_BITS[field.dtype]
+def _bits(codec: Codec, column: Column, supervised: float) -> float:
+    if codec.name != "compact":
+        return _INT8_BITS if codec.name == "int8" else _LOSSLESS_BITS[column.field.dtype]
+    error = codec.error_of(column.name)
+    # The first version keeps its estimate, so that a lost plan is made again to the byte.
+    if codec.version == 1:
+        return _FIRST_COMPACT_BITS_AT_ONE_PERCENT - math.log2(error / 0.01)
+    bits = _compact_bits(error)
+    if column.field.name == "aux_hidden":
+        return bits
+    if column.base and (base_error := codec.error_of(column.base.name)) > error:
+        bits += min(base_error, _MOST_BITS_AFTER_COARSE)
+    if codec.unsupervised_error:
+        return supervised * bits + (1 - supervised) * _compact_bits(codec.unsupervised_error)
+    return bits
+
+
+def _compact_bits(error: float) -> float:
+    errors, bits = zip(*_COMPACT_BITS.items(), strict=True)
+    return float(np.interp(math.log(error), np.log(errors), bits))
 
 
 def _digits(numbers: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -54,7 +54,14 @@ def test_the_expected_sizes_count_shared_prefixes(tmp_path):
     recipe = speccache.Recipe(hidden(layers=(0, 1), width=512), {})
     preflight = speccache.Writer(tmp_path / "dry", PROMPTS, recipe, codec="compact:2%").preview()
     expected = preflight.bytes_by_codec
-    assert list(expected) == ["raw", "lossless", "int8", "compact", "compact:2%"]
+    assert list(expected) == [
+        "raw",
+        "lossless",
+        "int8",
+        "compact",
+        str(Codec.parse("compact:draft")),
+        "compact:2%",
+    ]
     assert preflight.plan.planned_bytes == expected["compact:2%"]
     for codec, size in expected.items():
         write(tmp_path / codec, PROMPTS, codec, lambda p: states(p.input_ids, 512))

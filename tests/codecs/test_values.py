@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import speccache
 from spec.reference_reader import Reader
 from speccache import Field
-from speccache.codecs import decode_loops, hidden
+from speccache.codecs import hidden, scale_loops
 from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.format.values import find_invalid_value, to_float32
@@ -46,8 +46,8 @@ def test_decoders_round_as_torch_does(dtype):
     steps = (torch.arange(1, 61) / 3 * 2.0 ** (torch.arange(60) - 48)).bfloat16()
     planes = steps.view(torch.uint8).reshape(-1, 2).T.flatten().numpy()
     expected = (torch.from_numpy(levels) * steps.float()[:, None]).to(getattr(torch, dtype))
-    out = np.empty_like(expected.view(torch.int16).numpy(), np.uint16)
-    decode_loops.scale_levels(levels, planes, decode_loops.DTYPES[dtype], 0, out)
+    out = np.empty(levels.shape, scale_loops.WORDS[dtype])
+    scale_loops.scale_levels[dtype](levels, planes, scale_loops.DTYPES[dtype], 0, out)
     assert out.tobytes() == expected.view(torch.int16).numpy().tobytes()
 
 

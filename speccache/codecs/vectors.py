@@ -1,0 +1,209 @@
+"""Vectors of 16 numbers for numba's loops, which LLVM maps to the SIMD registers of any machine.
+
+numba widens every integer to 64 bits, and its loops then use a fraction of each register. Here an
+operator keeps its vector's dtype and wraps around, and a scalar operand is cast to that dtype.
+A kept loop is not renewed when this file changes, so no function here may change its meaning.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+LANES = 16
+
+
+def helper(function: Callable[P, R]) -> Callable[P, R]:
+    """Mark a helper of kernels that allocates nothing, and so need count no references.
+
+    LLVM inlines it, and specialises it for the arguments that are constant.
+    """
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    made: Callable[P, R] = njit(error_model="numpy", forceinline=True, **options)(function)
+    return made
+
+
+class _Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+    @property
+    def kind(self) -> int:
+        """0 for signed integers, 1 for unsigned ones and booleans, and 2 for floats."""
+        if isinstance(self.dtype, types.Float):
+            return 2
+        return 0 if getattr(self.dtype, "signed", False) else 1
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: _Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, LANES))
+
+
+def _spread(context: Any, builder: Any, value: Any, given: Any, wanted: _Vector) -> Any:
+    """Return a vector as it is, and a scalar in every lane."""
+    if isinstance(given, _Vector):
+        return value
+    empty = ir.Constant(context.get_value_type(wanted), None)
+    lane = context.cast(builder, value, given, wanted.dtype)
+    first = builder.insert_element(empty, lane, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), LANES)(None))
+
+
+def _define(
+    function: Any, in_place: Any, build: Callable[..., Any], compares: bool = False
+) -> None:
+    """Define an operator on a vector and either a vector of its dtype or a scalar."""
+
+    def result(left: Any, right: Any) -> Any:
+        if isinstance(left, _Vector) and (right == left or isinstance(right, types.Number)):
+            return _Vector(types.boolean) if compares else left
+        return None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, other = signature.args
+        return build(
+            builder, vector, values[0], _spread(context, builder, values[1], other, vector)
+        )
+
+    for each in filter(None, (function, in_place)):
+        type_callable(each)(lambda context: result)
+        lower_builtin(each, _Vector, types.Any)(lower)
+
+
+def _instruction(*by_kind: str) -> Callable[..., Any]:
+    return lambda builder, vector, *values: getattr(builder, by_kind[vector.kind])(*values)
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    compare = _instruction("icmp_signed", "icmp_unsigned", "fcmp_ordered")
+    return lambda builder, vector, *values: compare(builder, vector, symbol, *values)
+
+
+_define(operator.add, operator.iadd, _instruction("add", "add", "fadd"))
+_define(operator.sub, operator.isub, _instruction("sub", "sub", "fsub"))
+_define(operator.mul, operator.imul, _instruction("mul", "mul", "fmul"))
+_define(operator.and_, operator.iand, _instruction("and_", "and_"))
+_define(operator.or_, operator.ior, _instruction("or_", "or_"))
+_define(operator.lshift, operator.ilshift, _instruction("shl", "shl"))
+_define(operator.rshift, operator.irshift, _instruction("ashr", "lshr"))
+_define(operator.lt, None, _comparison("<"), compares=True)
+_define(operator.gt, None, _comparison(">"), compares=True)
+
+
+def _intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
+    made: Callable[..., Any] = intrinsic(define)
+    return made
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
+    """For an array, an offset and a count: the address, whether all lanes count, and the bytes."""
+    array = signature.args[0]
+    at, count = (context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2))
+    pointer = builder.gep(context.make_array(array)(context, builder, values[0]).data, [at])
+    size = builder.mul(count, count.type(array.dtype.bitwidth // 8))
+    return pointer, builder.icmp_signed(">=", count, count.type(LANES)), size
+
+
+@_intrinsic
+def load(typing: Any, array: Any, at: Any, count: Any) -> Any:
+    """Read from `at` elements past the array's start. Lanes from `count` on are 0, and unread."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer, is_whole, size = _address(context, builder, signature, values)
+        vector = context.get_value_type(signature.return_type)
+        found, spare = (cgutils.alloca_once(builder, vector) for _ in range(2))
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(builder.bitcast(pointer, spare.type), align=1), found)
+            with part:
+                builder.store(vector(None), spare)
+                cgutils.raw_memcpy(builder, spare, pointer, size, 1)
+                builder.store(builder.load(spare), found)
+        return builder.load(found)
+
+    return _Vector(array.dtype)(array, at, count), build
+
+
+@_intrinsic
+def store(typing: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
+    """Write the lanes below `count`, cast to the array's dtype."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer, is_whole, size = _address(context, builder, signature, values)
+        value = _convert(context, builder, values[3], vector, _Vector(array.dtype))
+        spare = cgutils.alloca_once(builder, value.type)
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                builder.store(value, builder.bitcast(pointer, spare.type), align=1)
+            with part:
+                builder.store(value, spare)
+                cgutils.raw_memcpy(builder, pointer, spare, size, 1)
+        return context.get_dummy_value()
+
+    return types.none(array, at, count, vector), build
+
+
+def _convert(context: Any, builder: Any, value: Any, given: _Vector, wanted: _Vector) -> Any:
+    target, widens = context.get_value_type(wanted), wanted.dtype.bitwidth > given.dtype.bitwidth
+    if value.type == target:
+        return value
+    if wanted.kind == 2:
+        return getattr(builder, ("sitofp", "uitofp", "fpext")[given.kind])(value, target)
+    return getattr(builder, ("sext", "zext")[given.kind] if widens else "trunc")(value, target)
+
+
+@_intrinsic
+def cast(typing: Any, value: Any, dtype: Any) -> Any:
+    """Convert integers to any dtype, or floats to wider ones. A scalar fills every lane."""
+    wanted = _Vector(dtype.instance_type)
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if isinstance(value, _Vector):
+            return _convert(context, builder, values[0], value, wanted)
+        return _spread(context, builder, values[0], value, wanted)
+
+    return wanted(value, dtype), build
+
+
+@_intrinsic
+def view(typing: Any, vector: Any, dtype: Any) -> Any:
+    """Take each lane's bits as another dtype of their size."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
+
+    return _Vector(dtype.instance_type)(vector, dtype), build
+
+
+@_intrinsic
+def where(typing: Any, condition: Any, vector: Any, other: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(*values[:2], _spread(context, builder, values[2], other, vector))
+
+    return vector(condition, vector, other), build
+
+
+@_intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """Add the lanes, from the first to the last."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        found, *others = (
+            builder.extract_element(values[0], ir.IntType(32)(n)) for n in range(LANES)
+        )
+        for lane in others:
+            found = builder.fadd(found, lane) if vector.kind == 2 else builder.add(found, lane)
+        return found
+
+    return vector.dtype(vector), build
