@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from speccache.codecs.quantising import QuantisedForward, has_device_stage
+from speccache.codecs.quantising import QuantisedForward
 from speccache.codecs.stages import Quantised
 from speccache.format.codec import Codec
 from speccache.format.fields import HIDDEN_FIELDS
@@ -47,9 +47,12 @@ class _Entry:
 
 
 class DeviceBatch:
-    """Gathers samples in the producer's thread. Nothing here waits for the GPU."""
+    """Gathers samples in the producer's thread. Nothing here waits for the GPU.
 
-    def __init__(self, gpu: Gpu, layout: SampleLayout, codec: Codec) -> None:
+    `codec` is given if its first stage is to run on the GPU.
+    """
+
+    def __init__(self, gpu: Gpu, layout: SampleLayout, codec: Codec | None) -> None:
         self.gpu = gpu
         self._layout = layout
         self._codec = codec
@@ -88,9 +91,9 @@ class DeviceBatch:
     def pack(self) -> "Transfer":
         """Queue the checks and the codec's first stage, and lay all results in one buffer."""
         layout = self._layout
-        quantises = bool(layout.hidden) and has_device_stage(self._codec)
+        quantises = self._codec is not None
         pieces: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
-        entries, chunks = [], list[torch.Tensor]()
+        entries, chunks, masks = [], list[torch.Tensor](), []
         start = plain_rows = 0
         for snapshot in self.snapshots:
             sample, states = snapshot.sample, snapshot.states
@@ -109,6 +112,7 @@ class DeviceBatch:
                     if quantises and first not in snapshot.repeated:
                         entry.quantised[first] = len(chunks)
                         chunks.append(states[:, first:stop])
+                        masks.append(sample.prompt.loss_mask[first:stop])
                     else:
                         entry.plain[first] = slice(plain_rows, plain_rows + stop - first)
                         pieces[_STATES].append(states[:, first:stop])
@@ -116,9 +120,11 @@ class DeviceBatch:
             entries.append(entry)
             start += len(sample.prompt)
         forward = None
-        if chunks:
+        if self._codec is not None and chunks:
             lengths = [chunk.shape[1] for chunk in chunks]
-            forward = QuantisedForward(self._codec, layout.hidden, torch.cat(chunks, 1), lengths)
+            forward = QuantisedForward(
+                self._codec, layout.hidden, torch.cat(chunks, 1), lengths, np.concatenate(masks)
+            )
             for name, tensor in forward.tensors.items():
                 pieces[_QUANTISED + name] = [tensor[None, None]]
         return Transfer(self.gpu, layout, entries, pieces, forward)
@@ -188,7 +194,8 @@ class Transfer:
                 for name, part in parts.items()
                 if name.startswith(_FIELD)
             }
-            values, summaries = layout.other_columns(entry.on_host | others), {}
+            values = layout.other_columns(entry.on_host | others)
+            summaries: Values = {}
             if layout.hidden:
                 if len(entry.plain) == 1 and not entry.quantised:
                     states = parts[_STATES][:, entry.plain[0]]

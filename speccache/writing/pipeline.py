@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import JsonValue
 
 from speccache.codecs import prefixes
+from speccache.errors import UsageError
+from speccache.format.codec import Codec
 from speccache.format.description import Reject
 from speccache.format.documents import Plan
 from speccache.format.fields import columns_of
@@ -40,6 +43,9 @@ _USUAL_FORWARD_TOKENS = 8192
 _SAMPLE_OVERHEAD = 2048
 # Storage holds the others back if its thread has less time than this to spare.
 _SPARE_SHARE = 0.1
+_QUANTISE_SETTING = "SPECCACHE_QUANTISE_ON"
+# With this many cores, the host keeps up with a GPU, whose time is better spent on the forward.
+_AMPLE_CORES = 8
 
 
 class Pipeline:
@@ -68,6 +74,7 @@ class Pipeline:
         all_bytes = plan.totals.tokens * token_bytes + plan.totals.samples * _SAMPLE_OVERHEAD
         self._memory = HostMemory(min(wanted, 2 * all_bytes), self._waiting)
         local_ranks = count_local_ranks(job.rank)
+        self._cores = rank_cores(local_ranks)
         shard_bytes = Forecast(plan, recipe.head_bytes, None).largest_shard(own_shards)
         self._sink = ShardSink(
             job.store,
@@ -76,7 +83,7 @@ class Pipeline:
             job.log,
             job.reporter,
             hooks=hooks,
-            threads=rank_cores(local_ranks),
+            threads=self._cores,
             staged_shards=count_staged_shards(job.store, shard_bytes, local_ranks),
             cached=cached,
             on_failure=self._fail,
@@ -175,6 +182,18 @@ class Pipeline:
 
         return SampleLayout(self._plan.fields)
 
+    @cached_property
+    def _gpu_codec(self) -> Codec | None:
+        if not self._plan.codec.lossy:
+            return None
+        from speccache.codecs.quantising import has_device_stage
+
+        codec = self._plan.codec
+        # The cores may decide only where both places give the same bytes.
+        default = "host" if codec.name == "int8" and self._cores >= _AMPLE_CORES else "gpu"
+        is_on_gpu = (quantising_place() or default) == "gpu"
+        return codec if is_on_gpu and has_device_stage(codec) else None
+
     def _add_on_host(
         self, sample: Sample, parts: list["torch.Tensor"], tensors: Mapping[str, "torch.Tensor"]
     ) -> None:
@@ -210,7 +229,7 @@ class Pipeline:
         if device not in self._gpus:
             self._gpus[device] = Gpu(device)
             self._timeline.record_event = self._gpus[device].record_timed_event
-        batch = self._batch or DeviceBatch(self._gpus[device], self._layout, self._plan.codec)
+        batch = self._batch or DeviceBatch(self._gpus[device], self._layout, self._gpu_codec)
         repeated = {start for start, _, key in sample.spans if key in self._prefixes}
         try:
             batch.add(sample, tensors, on_gpu, repeated)
@@ -261,3 +280,11 @@ class Pipeline:
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
         self._memory.fail(self._failure)
+
+
+def quantising_place() -> str:
+    """Return where the user wants a lossy codec's first stage to run, or "" for the default."""
+    place = os.environ.get(_QUANTISE_SETTING, "")
+    if place not in ("", "gpu", "host"):
+        raise UsageError(f"{_QUANTISE_SETTING}={place}: set it to gpu or host, or unset it.")
+    return place

@@ -5,6 +5,7 @@ the others. A second appends the results to the shard's file, in the same order.
 finished shard publishes it. A failure in one stage lets the later stages finish what they have.
 """
 
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -13,6 +14,7 @@ from speccache.errors import CaptureError
 from speccache.format.description import Reject
 from speccache.format.documents import Plan
 from speccache.format.fields import columns_of
+from speccache.format.hashing import column_hashes
 from speccache.format.values import find_invalid_value
 from speccache.reporting import Reporter, terms
 from speccache.storage import Store
@@ -74,14 +76,19 @@ class ShardSink:
     def check(self, sample: Sample, summaries: Values | None = None) -> Sample | Reject:
         """Return a reject for a sample that no cache may hold. `summaries` stand in for columns."""
         vocab_size = self._plan.target.vocab_size if self._plan.target else None
-        values = {**sample.values, **(summaries or {})}
+        hashes = {}
         for name, column in self._columns.items():
-            if invalid := find_invalid_value(column, values[name], vocab_size):
+            rows = sample.values[name]
+            checked = (summaries or {}).get(name, rows)
+            if invalid := find_invalid_value(column, checked, vocab_size):
                 reason = invalid.reason + (" in float16" if column.field.dtype == "float16" else "")
                 return Reject(
                     id=sample.prompt.id, reason=reason, detail=invalid.place, stage="forward"
                 )
-        return sample
+            # While the rows are in the CPU's cache, unless a codec is yet to change them.
+            if checked is rows and not (column.hidden and self._plan.codec.lossy):
+                hashes[name] = column_hashes(column, rows)
+        return dataclasses.replace(sample, hashes=hashes)
 
     def start_check(self, sample: Sample) -> Callable[[], Sample | Reject]:
         """Check a large sample in a worker. Return what gives the result."""

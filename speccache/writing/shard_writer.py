@@ -48,6 +48,8 @@ class Sample:
     spans: Sequence[Span]
     #: The chunks that a device has quantised, by first token. Their hidden `values` are yet empty.
     quantised: Mapping[int, Quantised] = field(default_factory=dict)
+    #: Of the columns that have been hashed already.
+    hashes: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -178,7 +180,10 @@ class ShardWriter:
         return batch, buffers, chunks
 
     def _hash_columns(self, sample: Sample) -> dict[str, bytes]:
-        return {c.name: hashing.column_hashes(c, sample.values[c.name]) for c in self._columns}
+        return {
+            c.name: sample.hashes.get(c.name) or hashing.column_hashes(c, sample.values[c.name])
+            for c in self._columns
+        }
 
     def _add_record(
         self,

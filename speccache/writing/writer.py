@@ -26,7 +26,7 @@ from speccache.storage import open_store
 from speccache.writing import finish
 from speccache.writing.job import Job, Rewrite
 from speccache.writing.later_turns import Conversations, planned_batches
-from speccache.writing.pipeline import Pipeline
+from speccache.writing.pipeline import Pipeline, quantising_place
 from speccache.writing.planning import Planner
 from speccache.writing.preflight import Preflight
 from speccache.writing.prompts import TURN_LEFT_OUT, Completion, Prompt, PromptSource, TurnError
@@ -94,6 +94,7 @@ class Writer:
                 "shard_tokens must be from 1 to 2**53 - 1, stall_timeout positive, and "
                 "max_reject_rate from 0 to 1."
             )
+        quantising_place()  # Refuses a mistyped setting before anything is written.
         self._store = open_store(path)
         rank = Rank.find()
         self._job = Job(

@@ -11,7 +11,7 @@ import torch
 
 import speccache
 from speccache import Field, Writer
-from speccache.writing import device_batch, sample_values
+from speccache.writing import device_batch, pipeline, sample_values
 from tests.codecs.helpers import ERRORS, prompt, read, row_errors, states
 from tests.core.test_spec import description_of
 from tests.support import caches
@@ -127,7 +127,10 @@ def test_a_full_gpu_loses_no_sample(tmp_path, monkeypatch, caplog, owner, name):
 
 
 @pytest.mark.parametrize("codec", ["int8", "compact"])
-def test_a_lossy_codec_keeps_its_error_and_its_shared_prefixes(tmp_path, use_gpu, codec):
+def test_a_lossy_codec_keeps_its_error_and_its_shared_prefixes(
+    tmp_path, monkeypatch, use_gpu, codec
+):
+    monkeypatch.setenv("SPECCACHE_QUANTISE_ON", "gpu")
     random = np.random.default_rng(0)
     system = random.integers(caches.VOCABULARY, size=40)
     tails = [random.integers(caches.VOCABULARY, size=n) for n in (30, 300, 0, 20, 5)]
@@ -150,6 +153,30 @@ def test_a_lossy_codec_keeps_its_error_and_its_shared_prefixes(tmp_path, use_gpu
     assert len({tuple(record["blocks"][0][-1]) for record in records[1:]}) == 1
     assert same_bits(decoded[1][:40], decoded[2])
     assert speccache.validate(tmp_path, meaning=False).valid
+
+
+@pytest.mark.parametrize(
+    ("cores", "setting", "on_gpu"),
+    [(4, "", True), (8, "", False), (8, "gpu", True), (4, "host", False)],
+)
+def test_int8_crosses_the_bus_as_bytes_unless_the_host_has_cores_to_spare(
+    tmp_path, monkeypatch, cores, setting, on_gpu
+):
+    arguments = (hidden(width=512), [prompt("a", [1] * 200), prompt("b", [2] * 300)])
+    expected = write(tmp_path / "host", "cpu", *arguments, codec="int8")
+    simulation = simulated_gpu(monkeypatch)
+    monkeypatch.setattr(pipeline, "rank_cores", lambda ranks: cores)
+    monkeypatch.setenv("SPECCACHE_QUANTISE_ON", setting)
+    assert write(tmp_path / "gpu", "cpu", *arguments, codec="int8") == expected
+    share = sum(simulation.copies) / (500 * 3 * 512 * 2)
+    assert share < 0.7 if on_gpu else share >= 1
+
+
+def test_a_mistyped_setting_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECCACHE_QUANTISE_ON", "cuda")
+    with pytest.raises(speccache.UsageError, match="set it to gpu or host"):
+        write(tmp_path / "cache", "cpu")
+    assert not (tmp_path / "cache").exists()
 
 
 @pytest.mark.cuda
