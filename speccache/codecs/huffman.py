@@ -16,6 +16,7 @@ from speccache.codecs.compiling import INTEGER, array, kernel, subroutine
 from speccache.format.hashing import Bytes, as_bytes
 
 Array = NDArray[Any]
+u64 = np.uint64
 
 # The magic number, a window of one block, and the content's size.
 _FRAME = struct.Struct("<6sI")
@@ -25,8 +26,8 @@ _BLOCK_BYTES, _MOST_BITS = 1 << 17, 11
 _LEAST_BYTES = 1 << 15
 # A block's headers and its code's description take less than this.
 _MOST_OVERHEAD = 256
-# Frequencies are estimated from about this many bytes.
-_SAMPLE = 1 << 14
+# Frequencies are estimated from about this many bytes, in short runs.
+_SAMPLE, _RUN = 1 << 14, 32
 # The others are scanned for rare values in pieces of this size.
 _SCAN = 512
 
@@ -92,9 +93,10 @@ def pieces(groups: Sequence[Array]) -> list[Bytes]:
 @kernel(array("uint8"), array("int64", writable=True))
 def _sample(data: Array, counts: Array) -> int:
     """Count some of the bytes, and estimate the size of all under their code."""
-    # An odd stride meets every channel.
-    for at in range(0, len(data), len(data) // _SAMPLE | 1):
-        counts[data[at]] += 1
+    # A stride of an odd number of runs meets every channel.
+    for start in range(0, len(data), _RUN * (len(data) // _SAMPLE | 1)):
+        for byte in data[start : start + _RUN]:
+            counts[byte] += 1
     total, bits = 0, 0
     for count in counts:
         total += count
@@ -107,13 +109,13 @@ def _sample(data: Array, counts: Array) -> int:
 
 @subroutine
 def _pair(data: Array, at: Any) -> Any:
-    return np.uint16(data[at] | data[at + np.uint64(1)] << 8)
+    return np.uint16(data[at] | data[at + u64(1)] << 8)
 
 
 @subroutine
 def _put(out: Array, at: Any, value: Any, size: int) -> None:
     for n in range(size):
-        out[np.uint64(at) + np.uint64(n)] = np.uint64(value) >> np.uint64(8 * n)
+        out[u64(at) + u64(n)] = u64(value) >> u64(8 * n)
 
 
 @subroutine
@@ -194,21 +196,34 @@ def _describe(lengths: Array, longest: int, out: Array, start: int) -> int:
 
 
 @subroutine
+def _four(data: Array, at: int, pairs: Array) -> tuple[Any, Any]:
+    """Return the codes of four bytes, the last one's lowest, and their length."""
+    late, early = u64(pairs[_pair(data, u64(at + 2))]), u64(pairs[_pair(data, u64(at))])
+    return late >> u64(8) | early >> u64(8) << (late & u64(63)), (late + early) & u64(255)
+
+
+@subroutine
+def _flush(out: Array, at: Any, bits: Any, count: Any) -> tuple[Any, Any, Any]:
+    _put(out, at, bits, 8)
+    return at + (count >> u64(3)), bits >> (count & u64(56)), count & u64(7)
+
+
+@subroutine
 def _write_stream(data: Array, codes: Array, pairs: Array, out: Array, start: int) -> int:
     """Write codes from the last to the first. A table's entry is a code, then a byte of length."""
-    u = np.uint64
-    at, bits, count, whole = u(start), u(0), u(0), len(data) // 4
-    for n in range(len(data) - 1, 4 * whole - 1, -1):
-        bits |= u(codes[data[n]] >> 8) << count
-        count += u(codes[data[n]] & 255)
+    at, bits, count, whole = u64(start), u64(0), u64(0), len(data) // 8
+    for n in range(len(data) - 1, 8 * whole - 1, -1):
+        entry = u64(codes[data[n]])
+        at, bits, count = _flush(out, at, bits | entry >> u64(8) << count, count + (entry & u64(255)))
     for n in range(whole - 1, -1, -1):
-        _put(out, at, bits, 8)
-        at, bits, count = at + (count >> u(3)), bits >> (count & u(56)), count & u(7)
-        late, early = u(pairs[_pair(data, u(4 * n + 2))]), u(pairs[_pair(data, u(4 * n))])
-        bits |= (late >> u(8) | early >> u(8) << (late & u(63))) << count
-        count += (late + early) & u(255)
-    _put(out, at, bits | u(1) << count, 8)
-    return int(np.int64(at + (count >> u(3))) + 1)
+        late, late_count = _four(data, 8 * n + 4, pairs)
+        early, early_count = _four(data, 8 * n, pairs)
+        bits, count = bits | late << count, count + late_count
+        if count + early_count > u64(63):
+            at, bits, count = _flush(out, at, bits, count)
+        at, bits, count = _flush(out, at, bits | early << count, count + early_count)
+    out[at] = bits | u64(1) << count
+    return int(np.int64(at) + 1)
 
 
 @kernel(array("uint8"), array("int64", writable=True), INTEGER, array("uint8", writable=True))
@@ -251,7 +266,7 @@ def _write_blocks(data: Array, counts: Array, ends_frame: bool, out: Array) -> i
         else:
             kind = 0
             for n in range(size):
-                out[np.uint64(end + 3 + n)] = block[n]
+                out[u64(end + 3 + n)] = block[n]
         _put(out, end, last | kind << 1 | size << 3, 3)
         end += 3 + size
     return end

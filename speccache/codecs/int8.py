@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import int8_loops
+from speccache.codecs import buffers, int8_loops
 from speccache.codecs.int8_loops import WORDS
 from speccache.codecs.scattered import Scattered
-from speccache.codecs.sections import BlockReader, plain
+from speccache.codecs.sections import BlockReader
 from speccache.codecs.stages import EncodedBlock, Quantised
 from speccache.format.codec import INT8_GROUP, Codec
 from speccache.format.fields import Column, Field
+from speccache.format.hashing import as_bytes
 
 
 def encode(
@@ -23,11 +24,11 @@ def encode(
     by_channel = np.empty((2, rows.shape[1]), np.uint16)
     by_row = np.empty((tokens, 1 + rows.shape[1] // INT8_GROUP), np.uint16)
     codes, errors = np.empty(rows.shape, np.int8), np.empty(tokens, np.float32)
-    positions = np.empty(rows.size, np.int64)
+    positions = buffers.take(4 * rows.size).view(np.uint32)
     count = int8_loops.quantise[dtype](rows, width, by_channel, by_row, codes, positions, errors)
     if rows is not words:
         words[...] = rows[:, :width]
-    exact = Scattered(positions[:count], words.take(positions[:count]))
+    exact = Scattered(positions[:count].astype(np.int64), words.take(positions[:count]))
     return Int8Chunk(dtype, by_channel[:, :width], by_row, codes[:, :width], exact).block(errors)
 
 
@@ -70,7 +71,8 @@ class Int8Chunk(NamedTuple):
     def block(self, squared_errors: NDArray[np.float32]) -> EncodedBlock:
         positions, values = self.exact
         listed = np.append(len(positions), positions).astype(np.uint32)
-        data = plain(self.by_channel, self.by_row, self.codes, listed, values)
+        parts = self.by_channel, self.by_row, self.codes, listed, values
+        data = buffers.join([as_bytes(part) for part in parts])
         return EncodedBlock(data, np.sqrt(squared_errors, dtype=np.float64))
 
     def write(self, first: int, out: NDArray[Any]) -> None:

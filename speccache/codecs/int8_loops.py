@@ -303,7 +303,7 @@ def _decode(codes: Any, step: Any, scale: Any, by_channel: Array, c: int) -> Any
         array("uint16", 2, writable=True),
         array("uint16", 2, writable=True),
         array("int8", 2, writable=True),
-        array("int64", writable=True),
+        array("uint32", writable=True),
         array("float32", writable=True),
     ]
 )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import huffman, lossless_loops
+from speccache.codecs import buffers, huffman, lossless_loops
 from speccache.codecs.sections import BlockReader, pack
 from speccache.codecs.stages import EncodedBlock
 from speccache.format.codec import Codec
@@ -19,7 +19,7 @@ def encode(
     lower = np.empty((values.itemsize - 1, *values.shape), np.uint8)
     lossless_loops.split_planes(values.view(np.uint16), offsets, high, lower)
     pieces = [pack([offsets]), *huffman.pieces([high]), *huffman.pieces(list(lower))]
-    return EncodedBlock(b"".join(pieces))
+    return EncodedBlock(buffers.join(pieces))
 
 
 class LosslessChunk(NamedTuple):
