@@ -36,10 +36,14 @@ def take(size: int) -> NDArray[np.uint8]:
 
 
 def join(pieces: Sequence[Bytes]) -> Bytes:
-    """Unlike `bytes.join`, this releases the GIL."""
     if (size := sum(map(len, pieces))) < _LEAST_BYTES:
         return b"".join(pieces)
-    return np.concatenate([np.frombuffer(p, np.uint8) for p in pieces], out=take(size)).data
+    return fill(take(size), pieces).data
+
+
+def fill(out: NDArray[np.uint8], pieces: Sequence[Bytes]) -> NDArray[np.uint8]:
+    """Unlike `bytes.join`, this releases the GIL."""
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=out)
 
 
 def _give_back(memory: NDArray[np.uint8]) -> None:

@@ -214,7 +214,9 @@ def _write_stream(data: Array, codes: Array, pairs: Array, out: Array, start: in
     at, bits, count, whole = u64(start), u64(0), u64(0), len(data) // 8
     for n in range(len(data) - 1, 8 * whole - 1, -1):
         entry = u64(codes[data[n]])
-        at, bits, count = _flush(out, at, bits | entry >> u64(8) << count, count + (entry & u64(255)))
+        at, bits, count = _flush(
+            out, at, bits | entry >> u64(8) << count, count + (entry & u64(255))
+        )
     for n in range(whole - 1, -1, -1):
         late, late_count = _four(data, 8 * n + 4, pairs)
         early, early_count = _four(data, 8 * n, pairs)

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs import buffers, int8_loops
-from speccache.codecs.int8_loops import WORDS
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockReader
 from speccache.codecs.stages import EncodedBlock, Quantised
+from speccache.codecs.words import WORDS
 from speccache.format.codec import INT8_GROUP, Codec
 from speccache.format.fields import Column, Field
 from speccache.format.hashing import as_bytes
@@ -19,17 +19,13 @@ def encode(
     codec: Codec, column: Column, values: NDArray[Any], base: object, loss_mask: object
 ) -> EncodedBlock:
     (tokens, width), dtype = values.shape, column.field.dtype
-    words = values.view(WORDS[dtype])
-    rows = _in_whole_groups(words)
-    by_channel = np.empty((2, rows.shape[1]), np.uint16)
-    by_row = np.empty((tokens, 1 + rows.shape[1] // INT8_GROUP), np.uint16)
-    codes, errors = np.empty(rows.shape, np.int8), np.empty(tokens, np.float32)
-    positions = buffers.take(4 * rows.size).view(np.uint32)
-    count = int8_loops.quantise[dtype](rows, width, by_channel, by_row, codes, positions, errors)
-    if rows is not words:
-        words[...] = rows[:, :width]
+    by_channel = np.empty((2, width), np.uint16)
+    by_row = np.empty((tokens, 1 + -(-width // INT8_GROUP)), np.uint16)
+    codes, errors = np.empty(values.shape, np.int8), np.empty(tokens, np.float32)
+    words, positions = values.view(WORDS[dtype]), buffers.take(4 * values.size).view(np.uint32)
+    count = int8_loops.quantise[dtype](words, by_channel, by_row, codes, positions, errors)
     exact = Scattered(positions[:count].astype(np.int64), words.take(positions[:count]))
-    return Int8Chunk(dtype, by_channel[:, :width], by_row, codes[:, :width], exact).block(errors)
+    return Int8Chunk(dtype, by_channel, by_row, codes, exact).block(errors)
 
 
 def pack(
@@ -77,19 +73,6 @@ class Int8Chunk(NamedTuple):
 
     def write(self, first: int, out: NDArray[Any]) -> None:
         rows, words = slice(first, first + len(out)), out.view(WORDS[self.dtype])
-        by_channel, codes = _in_whole_groups(self.by_channel), _in_whole_groups(self.codes[rows])
-        target = words if words.shape == codes.shape else np.empty(codes.shape, words.dtype)
-        int8_loops.scale_codes[self.dtype](by_channel, self.by_row[rows], codes, target)
-        if target is not words:
-            words[...] = target[:, : words.shape[1]]
+        scale_codes = int8_loops.scale_codes[self.dtype]
+        scale_codes(self.by_channel, self.by_row[rows], self.codes[rows], words)
         self.exact.put(first, out.view(np.uint16))
-
-
-def _in_whole_groups(rows: NDArray[Any]) -> NDArray[Any]:
-    """Pad rows with zeros. The widths of real targets need no copy."""
-    tokens, width = rows.shape
-    if width % INT8_GROUP == 0:
-        return rows
-    padded = np.zeros((tokens, width + -width % INT8_GROUP), rows.dtype)
-    padded[:, :width] = rows
-    return padded

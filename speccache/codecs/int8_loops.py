@@ -2,38 +2,34 @@
 
 `int8_quantising.py` does the encoder's arithmetic in torch, and must give the same bits. So floats
 are float32, each operation is rounded alone, and each sum of floats has a fixed order.
-Rows come padded with zeros to whole groups.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import overload
 from numpy.typing import NDArray
 
-from speccache.codecs.compiling import INTEGER, array, kernel, subroutine
-from speccache.codecs.lanes import (
+from speccache.codecs.compiling import array, subroutine
+from speccache.codecs.vectors import (
     LANES,
-    convert,
+    cast,
     from_bits,
+    helper,
     largest,
     load,
-    magnitude,
+    nearest,
     store,
     to_bits,
     total,
     view,
     where,
 )
+from speccache.codecs.words import by_dtype, magnitude, narrow, widen
 from speccache.format.codec import INT8_GROUP
 
 Array = NDArray[Any]
 f32, i32, u32 = np.float32, np.int32, np.uint32
-
-#: The loops see values as these integers, which tell the dtype.
-WORDS = {"bfloat16": "uint16", "float16": "int16", "float32": "uint32"}
 
 # A row's scale leaves out values over this many times its typical size.
 OUTLIER = 256.0
@@ -55,68 +51,12 @@ MOST_OF_ROW = 0.007
 CHANNEL_PARTS, ROW_PARTS = 32, 512
 
 
-def _by_dtype(arguments: Callable[[str], list[Any]]) -> Callable[[Any], dict[str, Any]]:
-    return lambda loop: {dtype: kernel(*arguments(word))(loop) for dtype, word in WORDS.items()}
-
-
-def _from_bfloat16(words: Any) -> Any:
-    return view(convert(words, u32) << 16, f32)
-
-
-def _from_float16(words: Any) -> Any:
-    bits = convert(words, i32)
-    sizes = bits & 0x7FFF
-    normal = where(sizes < 0x7C00, (sizes << 13) + 0x38000000, (sizes << 13) + 0x70000000)
-    small = view(convert(sizes, f32) * 2.0**-24, i32)
-    return view(where(sizes < 0x400, small, normal) | bits >> 15 << 31, f32)
-
-
-def _from_float32(words: Any) -> Any:
-    return view(words, f32)
-
-
-def _to_bfloat16(values: Any, like: Any) -> Any:
-    bits = view(values, u32)
-    return convert((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)
-
-
-def _to_float16(values: Any, like: Any) -> Any:
-    sizes = view(magnitude(values), i32)
-    normal = (sizes - 0x37FFF001 + (sizes >> 13 & 1)) >> 13
-    # Beside 0.5, a float32 has the spacing of float16's subnormals.
-    small = view(magnitude(values) + 0.5, i32) - 0x3F000000
-    halves = where(sizes < 0x38800000, small, where(normal < 0x7C00, normal, 0x7C00))
-    return convert(halves | (view(values, i32) >> 16 & 0x8000), np.int16)
-
-
-def _to_float32(values: Any, like: Any) -> Any:
-    return view(values, u32)
-
-
-def _widen(words: Any) -> Any:
-    """Return a vector of words as float32."""
-
-
-def _round(values: Any, like: Any) -> Any:
-    """Return the nearest words of the type of `like`, with ties to even."""
-
-
-@overload(_widen)  # type: ignore[untyped-decorator]
-def _choose_widen(words: Any) -> Any:
-    return {"uint16": _from_bfloat16, "int16": _from_float16}.get(words.dtype.name, _from_float32)
-
-
-@overload(_round)  # type: ignore[untyped-decorator]
-def _choose_round(values: Any, like: Any) -> Any:
-    return {"uint16": _to_bfloat16, "int16": _to_float16}.get(like.dtype.name, _to_float32)
-
-
-@subroutine
+@helper
 def _value(bfloat16: Any) -> Any:
     return u32(bfloat16 << 16).view(f32)
 
 
-@subroutine
+@helper
 def _round_up(value: Any) -> Any:
     """Return the next bfloat16 away from zero."""
     return np.uint16(np.uint32(f32(value).view(np.uint32) + 0xFFFF) >> 16)
@@ -147,15 +87,26 @@ def _median(values: Array, count: int) -> Any:
     return np.int32(found).view(f32)
 
 
-@subroutine
+@helper
+def _padded(width: int) -> int:
+    """The loops' own arrays hold whole groups."""
+    return width + -width % INT8_GROUP
+
+
+@helper
+def _unless(condition: Any, values: Any) -> Any:
+    return where(condition, cast(0, f32), values)
+
+
+@helper
 def _clip(scaled: Any) -> Any:
     scaled = where(scaled < HUGE, scaled, HUGE)
     return where(scaled > -HUGE, scaled, -HUGE)
 
 
-@subroutine
+@helper
 def _add(sums: Array, at: int, values: Any) -> None:
-    store(sums, at, load(sums, at) + values)
+    store(sums, at, LANES, load(sums, at, LANES) + values)
 
 
 @subroutine
@@ -174,35 +125,36 @@ def _typical(row: Array) -> Any:
 
     A float's high bits are its logarithm. No size counts for more than 16 times the first mean.
     """
-    level, most = 1, 0x7FFF
+    level, most, width = 1, 0x7FFF, len(row)
     for _ in range(2):
-        sums = counts = view(_widen(load(row, 0)), i32) & 0
-        for c in range(0, len(row), LANES):
-            sizes = view(_widen(load(row, c)), i32) >> 16 & 0x7FFF
+        sums, counts = cast(0, i32), cast(0, np.int16)
+        for c in range(0, width, LANES):
+            sizes = cast(view(widen(load(row, c, width - c)), u32) >> 16, np.int16) & 0x7FFF
             above = sizes > level - 1
-            sums = sums + where(above, where(sizes < most, sizes, most), 0)
+            sums += cast(where(above, where(sizes < most, sizes, most), 0), i32)
             counts = where(above, counts + 1, counts)
-        level = total(sums) // max(total(counts), 1)
-        most = level + 4 * 128
+        level = total(sums) // max(total(cast(counts, i32)), 1)
+        most = min(level + 4 * 128, 0x7FFF)
     return min(max(_value(level), f32(LEAST_SCALE / 8)), f32(MOST_SCALE * 8))
 
 
 @subroutine
-def _measure_rows(words: Array, width: int, by_row: Array, units: Array, norms: Array) -> None:
+def _measure_rows(words: Array, by_row: Array, units: Array, norms: Array) -> None:
     """Find each row's scale, one over its typical size, and its squared norm in that unit."""
-    sums = np.zeros(min(ROW_PARTS, words.shape[1]), f32)
+    width = words.shape[1]
+    sums = np.zeros(min(ROW_PARTS, _padded(width)), f32)
     for t in range(len(words)):
         row = words[t]
         typical = _typical(row)
         units[t] = unit = f32(1) / typical
-        for c in range(0, len(row), LANES):
-            sizes = _widen(load(row, c)) * unit
+        for c in range(0, width, LANES):
+            sizes = widen(load(row, c, width - c)) * unit
             _add(sums, c % ROW_PARTS, sizes * sizes)
         norms[t] = usual = _take_total(sums)
         if usual > OUTLIER**2:
-            for c in range(0, len(row), LANES):
-                sizes = _widen(load(row, c)) * unit
-                _add(sums, c % ROW_PARTS, where(sizes * sizes > OUTLIER**2, 0, sizes * sizes))
+            for c in range(0, width, LANES):
+                sizes = widen(load(row, c, width - c)) * unit
+                _add(sums, c % ROW_PARTS, _unless(sizes * sizes > OUTLIER**2, sizes * sizes))
             usual = _take_total(sums)
         scale = min(np.sqrt(usual * f32(1 / width)), f32(MOST_OVER_TYPICAL)) * typical
         by_row[t, 0] = _round_up(scale if LEAST_SCALE <= scale <= MOST_SCALE else f32(0))
@@ -211,7 +163,8 @@ def _measure_rows(words: Array, width: int, by_row: Array, units: Array, norms: 
 @subroutine
 def _sum_channels(words: Array, by_row: Array, norms: Array, sums: Array) -> int:
     """Start `sums` with the channels' sums and sums of squares. Return how many rows they have."""
-    tokens, padded = words.shape
+    tokens, width = words.shape
+    padded = _padded(width)
     # Rows of zeros say nothing of the others.
     peakedness, counted = np.empty(tokens, f32), 0
     for t in range(tokens):
@@ -226,8 +179,8 @@ def _sum_channels(words: Array, by_row: Array, norms: Array, sums: Array) -> int
         for t in range(part, tokens, CHANNEL_PARTS):
             if by_row[t, 0] and norms[t] <= most:
                 inverse, usual = f32(1) / _value(by_row[t, 0]), usual + 1
-                for c in range(0, padded, LANES):
-                    scaled = _clip(_widen(load(words, t * padded + c)) * inverse)
+                for c in range(0, width, LANES):
+                    scaled = _clip(widen(load(words, t * width + c, width - c)) * inverse)
                     _add(own, c, scaled)
                     _add(own, padded + c, scaled * scaled)
     _fold(sums, parts, 2 * padded)
@@ -235,17 +188,17 @@ def _sum_channels(words: Array, by_row: Array, norms: Array, sums: Array) -> int
 
 
 @subroutine
-def _describe_channels(sums: Array, usual: int, width: int, by_channel: Array) -> None:
+def _describe_channels(sums: Array, usual: int, by_channel: Array) -> None:
     """Find each channel's mean and spread, in multiples of its rows' scales."""
-    padded = by_channel.shape[1]
-    rows, spreads = f32(max(usual, 1)), np.empty(padded, f32)
-    for c in range(padded):
+    width = by_channel.shape[1]
+    rows, spreads, padded = f32(max(usual, 1)), np.empty(width, f32), _padded(width)
+    for c in range(width):
         mean = sums[c] / rows
         by_channel[0, c] = stored = _round_up(mean if abs(mean) > f32(TINY) else f32(0))
         offset = mean - _value(stored)
         spreads[c] = np.sqrt(max(sums[padded + c] / rows - mean * mean, f32(0)) + offset * offset)
-    lent = max(_median(spreads[:width], width), f32(LEAST_LENT)) / rows
-    for c in range(padded):
+    lent = max(_median(spreads, width), f32(LEAST_LENT)) / rows
+    for c in range(width):
         by_channel[1, c] = _round_up(spreads[c] + lent)
 
 
@@ -255,7 +208,7 @@ def _is_flat(row: Array, width: int, values: Array) -> bool:
     low, high = f32(np.inf), f32(-np.inf)
     for c in range(width):
         if c % LANES == 0:
-            store(values, c, _widen(load(row, c)))
+            store(values, c, LANES, widen(load(row, c, width - c)))
         low, high = min(low, values[c]), max(high, values[c])
         if high >= f32(2) * low and low <= f32(2) * high:
             return False
@@ -272,34 +225,34 @@ def _mark_extremes(values: Array, exact: Array) -> None:
         exact[c // LANES] |= 1 << c % LANES
 
 
-@subroutine
+@helper
 def _peak(deviations: Array, start: int) -> Any:
-    peaks = view(magnitude(load(deviations, start)), i32)
+    peaks = view(magnitude(load(deviations, start, LANES)), i32)
     for c in range(LANES, INT8_GROUP, LANES):
-        sizes = view(magnitude(load(deviations, start + c)), i32)
+        sizes = view(magnitude(load(deviations, start + c, LANES)), i32)
         peaks = where(sizes > peaks, sizes, peaks)
     return i32(largest(peaks)).view(f32)
 
 
 @subroutine
 def _floats(by_channel: Array) -> Array:
-    floats = np.empty(by_channel.shape, f32)
-    for c in range(0, by_channel.size, LANES):
-        store(floats, c, _widen(load(by_channel, c)))
+    floats = np.zeros((2, _padded(by_channel.shape[1])), f32)
+    for n in range(2):
+        for c in range(by_channel.shape[1]):
+            floats[n, c] = _value(by_channel[n, c])
     return floats
 
 
-@subroutine
+@helper
 def _decode(codes: Any, step: Any, scale: Any, by_channel: Array, c: int) -> Any:
     """Each product is exact, so that no machine can round it in a way of its own."""
-    means, spreads = load(by_channel, c), load(by_channel, by_channel.shape[1] + c)
-    return convert(codes, f32) * step * spreads + means * scale
+    means, spreads = load(by_channel, c, LANES), load(by_channel, by_channel.shape[1] + c, LANES)
+    return cast(codes, f32) * step * spreads + means * scale
 
 
-@_by_dtype(
+@by_dtype(
     lambda word: [
         array(word, 2, writable=True),
-        INTEGER,
         array("uint16", 2, writable=True),
         array("uint16", 2, writable=True),
         array("int8", 2, writable=True),
@@ -309,7 +262,6 @@ def _decode(codes: Any, step: Any, scale: Any, by_channel: Array, c: int) -> Any
 )
 def quantise(
     words: Array,
-    width: int,
     by_channel: Array,
     by_row: Array,
     codes: Array,
@@ -320,14 +272,15 @@ def quantise(
 
     `errors` takes the square of each row's relative error.
     """
-    tokens, padded = words.shape
+    tokens, width = words.shape
+    padded = _padded(width)
     groups = padded // INT8_GROUP
     units, norms = np.empty(tokens, f32), np.empty(tokens, f32)
-    _measure_rows(words, width, by_row, units, norms)
+    _measure_rows(words, by_row, units, norms)
     totals = np.empty(2 * min(tokens, CHANNEL_PARTS) * padded, f32)
-    _describe_channels(totals, _sum_channels(words, by_row, norms, totals), width, by_channel)
-    inverses, work, gains = np.empty(padded, f32), np.empty(padded, f32), np.empty(groups, f32)
-    for c in range(padded):
+    _describe_channels(totals, _sum_channels(words, by_row, norms, totals), by_channel)
+    inverses, work, gains = np.zeros(padded, f32), np.zeros(padded, f32), np.empty(groups, f32)
+    for c in range(width):
         inverses[c] = f32(1) / _value(by_channel[1, c])
     floats, sums = _floats(by_channel), np.zeros(min(ROW_PARTS, padded), f32)
     # A bit for each value of a row.
@@ -340,14 +293,15 @@ def quantise(
         inverse = f32(1) / scale if scale else f32(0)
         for group in range(groups):
             start = group * INT8_GROUP
-            for c in range(start, start + INT8_GROUP, LANES):
-                scaled = _clip(_widen(load(row, c)) * inverse)
-                store(work, c, (scaled - load(floats, c)) * load(inverses, c))
+            for c in range(start, min(start + INT8_GROUP, width), LANES):
+                scaled = _clip(widen(load(row, c, width - c)) * inverse)
+                deviations = (scaled - load(floats, c, LANES)) * load(inverses, c, LANES)
+                store(work, c, LANES, deviations)
             gains[group] = peak = _peak(work, start)
             if peak > MOST_SPREADS and scale:
                 for c in range(start, start + INT8_GROUP, LANES):
-                    far = magnitude(load(work, c)) > MOST_SPREADS
-                    store(work, c, where(far, 0, load(work, c)))
+                    far = magnitude(load(work, c, LANES)) > MOST_SPREADS
+                    store(work, c, LANES, _unless(far, load(work, c, LANES)))
                     exact[c // LANES] |= to_bits(far)
                 gains[group] = _peak(work, start)
         for group in range(groups):
@@ -359,26 +313,28 @@ def quantise(
             step, gain = _value(by_row[t, 1 + group]), gains[group]
             for offset in range(0, INT8_GROUP, LANES):
                 c = group * INT8_GROUP + offset
-                given, rounded = load(row, c), convert(load(work, c) * gain, i32)
-                found = _round(_decode(rounded, step, scale, floats, c), given)
-                misses = _widen(found) - _widen(given)
+                if c >= width:
+                    break
+                given, rounded = load(row, c, width - c), nearest(load(work, c, LANES) * gain)
+                found = narrow(_decode(rounded, step, scale, floats, c), given)
+                misses = widen(found) - widen(given)
                 keep = exact[u32(c // LANES)] | to_bits(magnitude(misses) > allowed)
                 if keep:
                     found = where(from_bits(keep), given, found)
-                    misses = where(from_bits(keep), 0, misses)
+                    misses = _unless(from_bits(keep), misses)
                     exact[c // LANES] = 0
                     while keep:
                         positions[count] = t * width + c + trailing_zeros(keep)
                         keep, count = keep & keep - 1, count + 1
-                store(row, c, found)
-                store(codes, t * padded + c, convert(rounded, np.int8))
+                store(row, c, width - c, found)
+                store(codes, t * width + c, width - c, rounded)
                 _add(sums, c % ROW_PARTS, misses * unit * (misses * unit))
         squares = _take_total(sums)
         errors[t] = squares / norms[t] if squares else f32(0)
     return count
 
 
-@_by_dtype(
+@by_dtype(
     lambda word: [
         array("uint16", 2),
         array("uint16", 2),
@@ -388,12 +344,14 @@ def quantise(
 )
 def scale_codes(by_channel: Array, by_row: Array, codes: Array, out: Array) -> None:
     """Each row of `out` is contiguous."""
-    padded, pitch, floats = codes.shape[1], out.strides[0] // out.itemsize, _floats(by_channel)
+    width, pitch, floats = codes.shape[1], out.strides[0] // out.itemsize, _floats(by_channel)
     for t in range(len(out)):
         scale = _value(by_row[t, 0])
-        for group in range(padded // INT8_GROUP):
+        for group in range(by_row.shape[1] - 1):
             step = _value(by_row[t, 1 + group])
             for offset in range(0, INT8_GROUP, LANES):
                 c = group * INT8_GROUP + offset
-                values = _decode(load(codes, t * padded + c), step, scale, floats, c)
-                store(out, t * pitch + c, _round(values, out))
+                if c >= width:
+                    break
+                values = _decode(load(codes, t * width + c, width - c), step, scale, floats, c)
+                store(out, t * pitch + c, width - c, narrow(values, out))

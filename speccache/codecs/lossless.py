@@ -11,15 +11,25 @@ from speccache.codecs.stages import EncodedBlock
 from speccache.format.codec import Codec
 from speccache.format.fields import Column, Field
 
+_SIZE_BYTES = 4
+
 
 def encode(
     codec: Codec, column: Column, values: NDArray[Any], base: object, loss_mask: object
 ) -> EncodedBlock:
     offsets, high = np.empty(sum(values.shape), np.uint8), np.empty(values.shape, np.uint8)
-    lower = np.empty((values.itemsize - 1, *values.shape), np.uint8)
+    # The lower bytes hardly ever pack, so they start out at the end of the block's memory.
+    room = 3 * _SIZE_BYTES + offsets.size + high.size
+    memory = buffers.take(room + values.nbytes - high.size)
+    lower = memory[room:].reshape(-1, *values.shape)
     lossless_loops.split_planes(values.view(np.uint16), offsets, high, lower)
-    pieces = [pack([offsets]), *huffman.pieces([high]), *huffman.pieces(list(lower))]
-    return EncodedBlock(buffers.join(pieces))
+    start, end = [pack([offsets]), *huffman.pieces([high])], huffman.pieces(list(lower))
+    if sum(map(len, end)) < _SIZE_BYTES + lower.size:
+        return EncodedBlock(buffers.join(start + end))
+    start.append(end[0][:_SIZE_BYTES])
+    block = memory[room - sum(map(len, start)) :]
+    buffers.fill(block[: -lower.size], start)
+    return EncodedBlock(block.data)
 
 
 class LosslessChunk(NamedTuple):

@@ -46,7 +46,7 @@ class QuantisedForward:
         columns: Sequence[Column],
         states: torch.Tensor,
         lengths: Sequence[int],
-        loss_mask: Any = None,
+        loss_mask: NDArray[Any],
     ) -> None:
         self._states, self._lengths = states, lengths
         rows = ChunkRows(lengths, loss_mask, states.device)

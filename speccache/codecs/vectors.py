@@ -207,3 +207,49 @@ def total(typing: Any, vector: Any) -> Any:
         return found
 
     return vector.dtype(vector), build
+
+
+def _call(builder: Any, name: str, result: Any, value: Any) -> Any:
+    full_name = f"llvm.{name}.v{LANES}{value.type.element.intrinsic_name}"
+    kind = ir.FunctionType(result, [value.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, full_name), [value])
+
+
+@_intrinsic
+def nearest(typing: Any, vector: Any) -> Any:
+    """Round floats to int32, which must hold them, with ties to even."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rounded = _call(builder, "rint", values[0].type, values[0])
+        return builder.fptosi(rounded, context.get_value_type(signature.return_type))
+
+    return _Vector(types.int32)(vector), build
+
+
+@_intrinsic
+def largest(typing: Any, vector: Any) -> Any:
+    """Of signed integers."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, "vector.reduce.smax", values[0].type.element, values[0])
+
+    return vector.dtype(vector), build
+
+
+@_intrinsic
+def to_bits(typing: Any, condition: Any) -> Any:
+    """Return an integer with a bit for each lane, the first lane's lowest."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(condition), build
+
+
+@_intrinsic
+def from_bits(typing: Any, bits: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = builder.trunc(values[0], ir.IntType(LANES))
+        return builder.bitcast(lanes, context.get_value_type(signature.return_type))
+
+    return _Vector(types.boolean)(bits), build
