@@ -126,7 +126,7 @@ def _is_near(column: Column, found: NDArray[np.float64], error: float) -> bool:
 
 
 def _measure(column: Column, given: NDArray[Any], decoded: NDArray[Any]) -> NDArray[np.float64]:
-    from speccache.codecs.rows import row_errors
+    from speccache.codecs.row_errors import row_errors
 
     return row_errors(column.field, given, decoded)
 
