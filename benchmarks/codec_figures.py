@@ -2,11 +2,13 @@
 
     python benchmarks/codec_figures.py --data FILE [--limit 200] [--system-words N|--slowdown]
     python benchmarks/codec_figures.py --cache RAW [--limit 200] [--noise] [--plot FILE]
+    python benchmarks/codec_figures.py --reading [--widths 4096 576]
 
 Sizes are of the shards, so without the target's weights. Speeds are decoded bytes in a CPU second.
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 import time
@@ -19,6 +21,7 @@ import numpy as np
 import torch
 import zstandard
 from measuring import measure_capture
+from stand_in import LAYERS, make_states, sample_lengths
 
 import speccache
 from speccache.codecs import hidden
@@ -26,6 +29,8 @@ from speccache.reading.cache import Cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CODECS = "lossless,int8,compact:0.5%,compact,compact:1.5%,compact:2%,compact:3%"
+#: The least share of raw's rate at which a codec is to be read, at width 4096.
+READ_TARGETS = {"lossless": None, "int8": 0.5, "compact": 0.35, "compact:draft": 0.35}
 BASELINE_SAMPLES, NOISE_SAMPLES, TIMED_SAMPLES, PASSES = 40, 8, 60, 5
 
 
@@ -88,6 +93,34 @@ def read_speed(folder: Path) -> float:
             sample.read_into(columns, out[:, : lengths[number]].swapaxes(0, 1))
         seconds[attempt, number] = time.thread_time() - started
     return float(sum(lengths) * out[:, 0].nbytes / seconds.min(0).sum() / 1e9)
+
+
+def read_ratios(scratch: Path, width: int) -> None:
+    """Read synthetic states, more than the processor's caches hold, from the page cache."""
+    lengths = sample_lengths(2048)
+    samples = make_states(lengths, width).split(lengths, 1) * (2 * -(-4096 // width))
+    random = np.random.default_rng(0)
+    prompts = [
+        speccache.Prompt(str(number), random.integers(1000, size=n), np.ones(n, bool))
+        for number, n in enumerate(rows.shape[1] for rows in samples)
+    ]
+    fields = [
+        speccache.Field(name="aux_hidden", dtype="bfloat16", shape=(width,), layers=LAYERS),
+        speccache.Field(name="last_hidden", dtype="bfloat16", shape=(width,)),
+    ]
+    folders = {codec: scratch / f"{width} {codec}" for codec in ("raw", *READ_TARGETS)}
+    for codec, folder in folders.items():
+        with speccache.Writer(folder, prompts, speccache.Recipe(fields, {}), codec=codec) as writer:
+            for prompt in itertools.chain.from_iterable(writer.batches()):
+                rows = samples[int(prompt.id)].transpose(0, 1)
+                writer.write(prompt, {"aux_hidden": rows[:, :-1], "last_hidden": rows[:, -1]})
+    # In turns, so that a busy moment of the machine does not fall on one codec.
+    turns = [[read_speed(folder) for folder in folders.values()] for _ in range(2)]
+    raw, *rates = np.max(turns, 0)
+    print(f"Width {width}, with checksums, on one core: raw reads {raw:.2f} GB a CPU second")
+    for (codec, target), rate in zip(READ_TARGETS.items(), rates, strict=True):
+        note = f" (the target is {target:.0%})" if target and width == 4096 else ""
+        print(f"  {codec:14} {rate:5.2f} GB, {rate / raw:.0%} of raw{note}", flush=True)
 
 
 def decode_speed(folder: Path) -> float:
@@ -219,6 +252,8 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--cache", type=Path, help="a raw cache with aux, last and the head")
     source.add_argument("--data", type=Path, help="conversations to capture first, as JSON Lines")
+    source.add_argument("--reading", action="store_true", help="only read rates, with no model")
+    parser.add_argument("--widths", type=int, nargs="+", default=[4096, 576], help="for --reading")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--limit", type=int, default=200, help="samples")
     parser.add_argument("--system-words", type=int, help="give --data a system prompt this long")
@@ -249,6 +284,10 @@ def main() -> None:
 
     results = []
     with tempfile.TemporaryDirectory() as scratch:
+        if options.reading:
+            for width in options.widths:
+                read_ratios(Path(scratch), width)
+            return None
         if options.slowdown:
             return slowdown(options, Path(scratch))
         for result in measure(Path(scratch)):
