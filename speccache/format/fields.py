@@ -199,7 +199,7 @@ def columns_of(fields: Iterable[Field]) -> dict[str, Column]:
 
 
 def count_parts(columns: Iterable[Column]) -> int:
-    return sum(2 if column.field.ragged else 1 for column in columns)
+    return sum([1 + column.ragged for column in columns])
 
 
 def in_standard_order(fields: Iterable[Field]) -> tuple[Field, ...]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,20 @@ from speccache.loading.memory import Batch, Delivery, Destination
 from speccache.loading.order import Numbers
 from speccache.loading.packing import packed_filler, packed_layout, padded_lengths
 from speccache.loading.skipping import DamagedSamplesError, Skipper
+from speccache.reading import wide_rows
 from speccache.reading.tensors import as_array
 from speccache.reading.work_stealing import Readers, Share
+
+
+class _Key(NamedTuple):
+    """What is the same for a key in every batch."""
+
+    name: str
+    #: The shape of one token's values.
+    row: tuple[int, ...]
+    dtype: torch.dtype
+    #: Whether the device decodes it.
+    as_codes: bool
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,9 @@ class Assembler:
 
         At most `ahead` batches are in flight, which is the backpressure on the reading threads.
         """
+        if self._wide_keys:
+            # Import them now: a child forked while a reading thread imports would wait forever.
+            wide_rows.load_loops()
         with Readers(threads) as readers:
             started = (
                 (readers.submit(partial(self._deliver, samples, readers.share)), samples, position)
@@ -82,12 +97,20 @@ class Assembler:
             spans = [max(*lengths, self.min_width)] * len(samples)
             shape, added = (len(samples), spans[0]), {"attention_mask": attention_mask(lengths)}
         batch, tokens, coded = {}, {}, {}
-        for name, like in self.caches.empty_sample.items():
-            if name in self._keys_as_codes:
-                size = (math.prod(like.shape[1:-1]), math.prod(shape), like.shape[-1])
-                coded[name] = Codes(name, size, like.dtype, self.destination.empty)
+        for name, row, dtype, as_codes in self._keys:
+            if as_codes:
+                size = (math.prod(row[:-1]), math.prod(shape), row[-1])
+                coded[name] = Codes(name, size, dtype, self.destination.empty)
+            elif name == "aux_hidden" and self.arrange is None:
+                # Layer by layer, as on disk. Interleaving them would cost as much as the read.
+                layers, width = row
+                batch[name], array = self.destination.empty(
+                    name, (layers, *shape, width), dtype, axes=(1, 2, 0, 3)
+                )
+                tokens[name] = array.reshape(layers, -1, width).swapaxes(0, 1)
             else:
-                batch[name], tokens[name] = self._empty(name, shape, like)
+                batch[name], array = self.destination.empty(name, shape + row, dtype)
+                tokens[name] = array.reshape(-1, *row)
         self._fill(samples.tolist(), lengths, spans, tokens, coded, share)
         whole = self.arrange(batch, lengths) if self.arrange else batch | added
         if not coded:
@@ -104,7 +127,10 @@ class Assembler:
         coded: dict[str, Codes],
         share: Share,
     ) -> None:
-        """Read each sample into the start of its span of tokens, and pad the rest."""
+        """Read each sample into the start of its span of tokens, and pad the rest.
+
+        That is done in numpy: torch would start a team of threads beside each of ours.
+        """
         damaged: dict[int, DamagedCacheError] = {}
 
         def fill(sample: int, start: int, length: int, span: int) -> None:
@@ -118,7 +144,7 @@ class Assembler:
                     gap, filler = rows[start + length : start + span], self._fillers[name]
                     if filler.any():
                         gap[...] = filler
-                    else:
+                    elif not (name in self._wide_keys and wide_rows.clear(gap)):
                         gap.view(np.uint8).fill(0)
 
         starts = itertools.accumulate(spans[:-1], initial=0)
@@ -135,24 +161,20 @@ class Assembler:
         return {name: arrived[name] for name in (*self.caches.empty_sample, *added)}
 
     @cached_property
-    def _keys_as_codes(self) -> set[str]:
-        """The keys that the device decodes."""
-        return self.caches.coded_keys if self.destination.decodes and not self.arrange else set()
+    def _keys(self) -> list[_Key]:
+        coded = self.caches.coded_keys if self.destination.decodes and not self.arrange else set()
+        return [
+            _Key(name, tuple(like.shape[1:]), like.dtype, name in coded)
+            for name, like in self.caches.empty_sample.items()
+        ]
 
-    def _empty(
-        self, name: str, shape: tuple[int, int], like: torch.Tensor
-    ) -> tuple[torch.Tensor, NDArray[Any]]:
-        """Return a key of the batch, and its memory as one run of tokens, padded or packed.
-
-        That is filled in numpy: torch would start a team of threads beside each of ours.
-        """
-        if name == "aux_hidden" and self.arrange is None:
-            # Layer by layer, as on disk. Interleaving them would cost as much as the read.
-            layers, *row = like.shape[1:]
-            tensor, array = self.destination.empty(name, (layers, *shape, *row), like.dtype)
-            return tensor.movedim(0, 2), array.reshape(layers, -1, *row).swapaxes(0, 1)
-        tensor, array = self.destination.empty(name, (*shape, *like.shape[1:]), like.dtype)
-        return tensor, array.reshape(-1, *array.shape[2:])
+    @cached_property
+    def _wide_keys(self) -> set[str]:
+        return {
+            name
+            for name, like in self.caches.empty_sample.items()
+            if wide_rows.is_wide(name, like.shape[-1] * like.element_size())
+        }
 
     @cached_property
     def _fillers(self) -> dict[str, NDArray[Any]]:

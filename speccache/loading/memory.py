@@ -7,8 +7,7 @@ import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,9 +29,11 @@ class BufferPool:
     """
 
     def __init__(self, spares: int) -> None:
-        self._spares: defaultdict[str, deque[NDArray[np.uint8]]] = defaultdict(
+        self._spares: defaultdict[str, deque[memoryview]] = defaultdict(
             lambda: deque(maxlen=spares)
         )
+        #: By the id of a weak reference to the array that holds each.
+        self._lent: dict[int, tuple[object, str, memoryview]] = {}
 
     def empty(self, name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
@@ -40,23 +41,27 @@ class BufferPool:
             return np.empty(shape, dtype)
         if 2 * size > sys.maxsize:
             raise MemoryError(f"{name} would take {size:,} bytes")
-        spares = self._spares[name]
         try:
-            buffer = spares.pop()
+            buffer = self._spares[name].pop()
         except IndexError:
             buffer = None
         if buffer is None or len(buffer) < size:
             # numpy asks for huge pages. Those beyond `size` cost nothing until a batch needs them.
-            buffer = np.empty(2 * size + _ALIGNMENT, np.uint8)
-            buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :]
-        # Through a memoryview, or numpy would let the views of this array hold `buffer` instead.
-        lease = np.frombuffer(buffer.data, dtype, size // dtype.itemsize)
-        weakref.finalize(lease, spares.append, buffer).atexit = False
+            fresh = np.empty(2 * size + _ALIGNMENT, np.uint8)
+            buffer = fresh[-fresh.ctypes.data % _ALIGNMENT :].data
+        # Through a memoryview, or numpy would let the views of this array hold `fresh` instead.
+        lease = np.frombuffer(buffer, dtype, size // dtype.itemsize)
+        # Not weakref.finalize, which takes as long as all the rest of this method.
+        reference = weakref.ref(lease, self._take_back)
+        self._lent[id(reference)] = reference, name, buffer
         return lease.reshape(shape)
 
+    def _take_back(self, reference: object) -> None:
+        _, name, buffer = self._lent.pop(id(reference))
+        self._spares[name].append(buffer)
 
-@dataclass(frozen=True)
-class Delivery:
+
+class Delivery(NamedTuple):
     """A batch that may still be on its way to a GPU."""
 
     batch: dict[str, torch.Tensor]
@@ -90,17 +95,18 @@ class Destination:
             self._gpu = torch.cuda.current_device()
 
     def empty(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, axes: Sequence[int] = ()
     ) -> tuple[torch.Tensor, NDArray[Any]]:
-        """Return a host tensor, and its memory as an array."""
+        """Return a host tensor with its axes in this order, and its memory as an array."""
         if self._pin_memory:
             # torch pools pinned memory itself, and keeps a block until its copies have ended.
             with self._on_gpu():
                 tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-            return tensor, as_array(tensor)
+            return tensor.permute(*axes) if axes else tensor, as_array(tensor)
         array = self._pool.empty(name, shape, _array_dtype(dtype))
-        tensor = torch.from_numpy(array)
-        return tensor if tensor.dtype == dtype else tensor.view(dtype), array
+        # In numpy where it can be, since each of torch's operators hands the GIL over.
+        tensor = torch.from_numpy(array.transpose(axes) if axes else array)
+        return tensor.view(dtype) if dtype is torch.bfloat16 else tensor, array
 
     @property
     def decodes(self) -> bool:
@@ -109,13 +115,13 @@ class Destination:
 
     def send(self, batch: Batch, finish: Callable[[Batch], Batch] = dict) -> Delivery:
         """`finish` runs on the device, after the copy."""
-        with self._on_gpu():
-            if self._pin_memory:
+        if self._pin_memory:
+            with self._on_gpu():
                 batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
-            if self._stream is None:
-                return Delivery(finish(batch if self._device is None else self._moved(batch)))
-            with torch.cuda.stream(self._stream):
-                return Delivery(finish(self._moved(batch)), self._stream.record_event())
+        if self._stream is None:
+            return Delivery(finish(batch if self._device is None else self._moved(batch)))
+        with self._on_gpu(), torch.cuda.stream(self._stream):
+            return Delivery(finish(self._moved(batch)), self._stream.record_event())
 
     def _moved(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         # A pooled buffer is reused once its tensor is gone, so a copy from one must have ended.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pydantic
 
@@ -15,8 +16,7 @@ from speccache.reading.arrow_file import MAX_TAIL_BYTES, last_metadata
 from speccache.storage import File
 
 
-@dataclass(frozen=True)
-class RecordLocation:
+class RecordLocation(NamedTuple):
     """Where a sample's record lies in its shard."""
 
     offset: int
@@ -85,10 +85,9 @@ def read_description(file: File) -> ShardDescription:
 
 
 def read_record(file: File, location: RecordLocation) -> SampleRecord:
-    line = file.expect([(location.offset, location.size, location.checksum)]).read(
-        location.offset, location.size
-    )
-    if block_checksum(line) != location.checksum:
+    offset, size, stated = location
+    line = file.expect([location]).read(offset, size)
+    if block_checksum(line) != stated:
         raise DamagedFileError(file.name, "the sample's record fails its checksum")
     try:
         return SampleRecord.model_validate_json(line)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,9 +16,10 @@ from speccache.errors import DamagedFileError
 from speccache.format.description import Block, SampleRecord
 from speccache.format.fields import Column
 from speccache.format.hashing import Bytes, block_checksum
+from speccache.reading import wide_rows
 from speccache.reading.selection import Output, all_columns
 from speccache.reading.work_stealing import Share
-from speccache.storage import File
+from speccache.storage import File, LocalFile
 
 if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
@@ -26,7 +27,13 @@ if TYPE_CHECKING:
 
 #: A long sample is split into at most this many jobs for the reading threads.
 _MAX_JOBS = 16
+#: Blocks are verified after about this many bytes, while those are in the processor's cache.
+_READ_BYTES = 2 << 20
+_ALIGNMENT = 64
 _per_thread = threading.local()
+
+#: A column, and the array of [tokens, ...] that it is read into.
+Target = tuple[Column, NDArray[Any]]
 
 
 class SampleReader:
@@ -49,7 +56,7 @@ class SampleReader:
         start, stop, _ = tokens.indices(self.record.length)
         stop = max(start, stop)
         self.prefetch(all_columns(outputs), start, stop)
-        arrays = {}
+        arrays, copied = {}, {}
         for name, output in outputs.items():
             field, columns = output.field, output.columns
             values = None if mapped is None else self._view(output, mapped)
@@ -57,9 +64,9 @@ class SampleReader:
                 values = values[start:stop]
             else:
                 values = np.empty((stop - start, len(columns), *field.shape), field.storage_dtype)
-                if columns:
-                    self.read_into(columns, values, start)
+                copied[name] = output
             arrays[name] = values if field.layers else values[:, 0]
+        self._read_tokens(_targets(copied, arrays), start, start, stop)
         return arrays
 
     def fill(
@@ -67,20 +74,14 @@ class SampleReader:
     ) -> None:
         """Fill the targets with the sample's first tokens. Idle threads take runs of chunks."""
         length = len(targets["input_ids"])
-        self.prefetch(all_columns(outputs), 0, length)
-
-        def fill_rows(start: int, stop: int) -> None:
-            for name, output in outputs.items():
-                rows = targets[name][start:stop]
-                rows = rows if output.field.layers else rows[:, None]
-                self.read_into(output.columns, rows, start)
-
+        self.prefetch((column for one in outputs.values() for column in one.columns), 0, length)
         if length <= self.record.chunks[0]:
-            fill_rows(0, length)
+            self._fill_tokens(outputs, targets, 0, length)
             return
         starts = [first for first, _, _ in self.record.spans() if first < length]
         bounds = [*starts[:: math.ceil(len(starts) / _MAX_JOBS)], length]
-        share([partial(fill_rows, *run) for run in itertools.pairwise(bounds)])
+        fill_tokens = partial(self._fill_tokens, outputs, targets)
+        share([partial(fill_tokens, *run) for run in itertools.pairwise(bounds)])
 
     def fill_codes(self, outputs: Mapping[str, Output], targets: Mapping[str, "CodeRows"]) -> None:
         """Like `fill`, but the `int8` codes are only verified, and a device decodes them."""
@@ -90,7 +91,8 @@ class SampleReader:
         for name, out in targets.items():
             for first, tokens, blocks in self.record.spans():
                 if (count := min(tokens, len(out) - first)) > 0:
-                    for slot, chunk in self._parse(outputs[name].columns, first, tokens, blocks):
+                    columns = outputs[name].columns
+                    for slot, chunk in self._parse(columns, first, tokens, blocks, {}):
                         assert isinstance(chunk, int8.Int8Chunk)
                         out.codes.put(slot, out.start + first, count, chunk)
 
@@ -101,41 +103,82 @@ class SampleReader:
 
     def column(self, column: Column) -> NDArray[Any]:
         """Return a whole column. Call `prefetch` first, or each block at a URL takes a request."""
-        out = np.empty((self.record.length, 1, *column.field.shape), column.storage_dtype)
-        self.read_into([column], out)
-        return out[:, 0]
+        length = self.record.length
+        out = np.empty((length, *column.field.shape), column.storage_dtype)
+        self._read_tokens([(column, out)], 0, 0, length, self._latest)
+        return out
 
-    def prefetch(self, columns: Collection[Column], start: int = 0, stop: float = math.inf) -> Self:
+    def prefetch(self, columns: Iterable[Column], start: int = 0, stop: float = math.inf) -> Self:
         """Ask the storage at once for all blocks of these columns and tokens."""
         self.file = self.file.expect(self._blocks_of(columns, start, stop))
         return self
 
     def read_into(self, columns: Sequence[Column], out: NDArray[Any], start: int = 0) -> None:
         """Fill `out`, [tokens, columns, ...], from token `start` on. Its dtype may be wider."""
-        stop, is_raw = start + len(out), self.record.codec == "raw"
-        in_place = out.dtype == columns[0].storage_dtype and out[:, 0].flags.c_contiguous
+        targets = [(column, out[:, slot]) for slot, column in enumerate(columns)]
+        self._read_tokens(targets, start, start, start + len(out))
+
+    def raw_chunks(self, columns: Sequence[Column]) -> Iterator[NDArray[Any]]:
+        """Yield each chunk as [columns, tokens, ...]. This thread's next read overwrites it."""
+        like = columns[0]
+        for first, tokens, blocks in self.record.spans():
+            size = len(columns) * tokens * like.token_bytes
+            shape = (len(columns), tokens, *like.field.shape)
+            layers = np.ndarray(shape, like.storage_dtype, _scratch(size))
+            targets = [(column, layers[slot]) for slot, column in enumerate(columns)]
+            self._read_raw_chunk(targets, first, tokens, blocks, 0)
+            yield layers
+
+    def _fill_tokens(
+        self,
+        outputs: Mapping[str, Output],
+        targets: Mapping[str, NDArray[Any]],
+        start: int,
+        stop: int,
+    ) -> None:
+        """Fill whole chunks, or the beginning of the last one."""
+        file, wide, rest = self.file, {}, dict(outputs)
+        if self.record.codec == "raw" and isinstance(file, LocalFile):
+            for name, output in outputs.items():
+                if wide_rows.is_wide(name, output.columns[0].token_bytes):
+                    wide[name] = partial(
+                        wide_rows.read, file, self._place(rest.pop(name), start, stop)
+                    )
+        self._read_tokens(_targets(rest, targets), 0, start, stop)
+        for name, read in wide.items():
+            if not read(targets[name]):
+                self._read_tokens(_targets({name: outputs[name]}, targets), 0, start, stop)
+
+    def _place(self, output: Output, start: int, stop: int) -> list[wide_rows.Placement]:
+        placements = []
+        for first, tokens, blocks in self.record.spans():
+            if start <= first < stop:
+                for slot, column in enumerate(output.columns):
+                    offset, _, checksum = blocks[column.part]
+                    placements.append((offset, tokens, int(checksum, 16), first, slot))
+        return placements
+
+    def _read_tokens(
+        self,
+        targets: Sequence[Target],
+        origin: int,
+        start: int,
+        stop: int,
+        latest: dict[int, dict[str, "ParsedChunk"]] | None = None,
+    ) -> None:
+        """Read the tokens from `start` to `stop` into targets whose first row is token `origin`."""
         for first, tokens, blocks in self.record.spans():
             low, high = max(start, first), min(stop, first + tokens)
             if low >= high:
                 continue
-            target = out[low - start : high - start].swapaxes(0, 1)
-            if not is_raw:
-                self._decode_chunk(columns, first, tokens, blocks, low - first, target)
-            elif in_place and high - low == tokens:
-                self._read_raw_chunk(columns, first, blocks, target)
+            parts = [(column, rows[low - origin : high - origin]) for column, rows in targets]
+            if self.record.codec == "raw":
+                self._read_raw_chunk(parts, first, tokens, blocks, low - first)
             else:
-                layers = _scratch(columns, tokens)
-                self._read_raw_chunk(columns, first, blocks, layers)
-                target[...] = layers[:, low - first : high - first]
+                known = {} if latest is None else latest.setdefault(first, {})
+                self._decode_chunk(parts, first, tokens, blocks, low - first, known)
 
-    def raw_chunks(self, columns: Sequence[Column]) -> Iterator[NDArray[Any]]:
-        """Yield each chunk as [columns, tokens, ...]. This thread's next read overwrites it."""
-        for first, tokens, blocks in self.record.spans():
-            layers = _scratch(columns, tokens)
-            self._read_raw_chunk(columns, first, blocks, layers)
-            yield layers
-
-    def _blocks_of(self, columns: Collection[Column], start: int, stop: float) -> Iterator[Block]:
+    def _blocks_of(self, columns: Iterable[Column], start: int, stop: float) -> Iterator[Block]:
         needed = {link.name: link for column in columns for link in self._with_bases(column)}
         for first, tokens, blocks in self.record.spans():
             if max(start, first) < min(stop, first + tokens):
@@ -179,70 +222,94 @@ class SampleReader:
         )
 
     def _read_raw_chunk(
-        self, columns: Sequence[Column], first: int, blocks: Sequence[Block], layers: NDArray[Any]
+        self, targets: Sequence[Target], first: int, tokens: int, blocks: Sequence[Block], skip: int
     ) -> None:
-        if columns[0].ragged:
-            self._read_ragged(columns[0], first, blocks, layers[0])
-            return
-        start, size, _ = blocks[columns[0].part]
-        # Every system call releases the GIL, so adjacent blocks are read in one.
-        together = layers.flags.c_contiguous
-        for slot in range(1, len(columns)):
-            together = together and blocks[columns[slot].part][0] == start + slot * size
-        if together:
-            self.file.read_into(layers.data.cast("B"), start)
-        for slot, column in enumerate(columns):
-            block, data = blocks[column.part], layers[slot].data.cast("B")
-            if not together:
-                self.file.read_into(data, block[0])
-            self._verify(column, first, block, data)
+        """Fill the targets with a chunk's rows from `skip` on, in place wherever they allow it."""
+        run, size = [], 0
+        for column, rows in targets:
+            if column.ragged:
+                rows[...] = self._read_ragged(column, first, blocks)[skip : skip + len(rows)]
+                continue
+            run.append((column, rows))
+            if (size := size + blocks[column.part][1]) >= _READ_BYTES:
+                self._read_raw_blocks(run, first, tokens, blocks, skip)
+                run, size = [], 0
+        if run:
+            self._read_raw_blocks(run, first, tokens, blocks, skip)
 
-    def _read_ragged(
-        self, column: Column, first: int, blocks: Sequence[Block], rows: NDArray[Any]
+    def _read_raw_blocks(
+        self, targets: Sequence[Target], first: int, tokens: int, blocks: Sequence[Block], skip: int
     ) -> None:
+        ranges, copies, used = [], [], 0
+        for column, rows in targets:
+            offset, size, _ = blocks[column.part]
+            whole = rows
+            if len(rows) < tokens or rows.dtype != column.storage_dtype or not rows.flags.carray:
+                shape = (tokens, *rows.shape[1:])
+                whole = np.ndarray(shape, column.storage_dtype, _scratch(used + size), used)
+                copies.append((rows, whole[skip : skip + len(rows)]))
+                used += size + -size % _ALIGNMENT
+            ranges.append((offset, whole.data.cast("B")))
+        self.file.read_ranges(ranges)
+        for (column, _), (_, data) in zip(targets, ranges, strict=True):
+            self._verify(column, first, blocks[column.part], data)
+        for rows, values in copies:
+            rows[...] = values
+
+    def _read_ragged(self, column: Column, first: int, blocks: Sequence[Block]) -> NDArray[Any]:
         offsets, values = self._load(column, first, blocks)
         counts = np.diff(np.frombuffer(offsets, np.int32).astype(np.int64))
-        filled = np.arange(column.field.width) < counts[:, None]
-        if (filled.sum(1) != counts).any() or counts.sum() * rows.itemsize != len(values):
+        filled, dtype = np.arange(column.field.width) < counts[:, None], column.storage_dtype
+        if (filled.sum(1) != counts).any() or counts.sum() * dtype.itemsize != len(values):
             cause = f"the list offsets of {column.name} do not fit its values"
             raise DamagedFileError(self.file.name, cause)
-        rows[...] = -np.inf if column.field.kind == "float" else 0
-        rows[filled] = np.frombuffer(values, rows.dtype)
+        rows = np.full(filled.shape, -np.inf if column.field.kind == "float" else 0, dtype)
+        rows[filled] = np.frombuffer(values, dtype)
+        return rows
 
     def _decode_chunk(
+        self,
+        targets: Sequence[Target],
+        first: int,
+        tokens: int,
+        blocks: Sequence[Block],
+        skip: int,
+        known: dict[str, "ParsedChunk"],
+    ) -> None:
+        """Fill the targets with a coded chunk's rows from `skip` on."""
+        columns, outs = [], []
+        for column, out in targets:
+            if column.hidden:
+                # The decoders check no bounds.
+                assert out.dtype == column.storage_dtype and out.strides[-1] == out.itemsize
+                assert len(out) == 1 or out.strides[0] >= column.token_bytes
+                columns.append(column)
+                outs.append(out)
+                continue
+            try:
+                rows = exact.decode(column, tokens, self._load(column, first, blocks))
+            except BlockError as error:
+                raise self._undecodable(column, first, error) from None
+            out[...] = rows[skip : skip + len(out)]
+        if columns:
+            for slot, chunk in self._parse(columns, first, tokens, blocks, known):
+                chunk.write(skip, outs[slot])
+
+    def _parse(
         self,
         columns: Sequence[Column],
         first: int,
         tokens: int,
         blocks: Sequence[Block],
-        skip: int,
-        layers: NDArray[Any],
-    ) -> None:
-        """Fill `layers`, [columns, tokens, ...], with a coded chunk's rows from `skip` on."""
-        count = layers.shape[1]
-        if columns[0].hidden:
-            assert (
-                layers.dtype == columns[0].storage_dtype and layers.strides[-1] == layers.itemsize
-            )
-            assert count == 1 or layers.strides[1] >= columns[0].token_bytes
-            for slot, chunk in self._parse(columns, first, tokens, blocks):
-                chunk.write(skip, layers[slot])
-            return
-        for slot, column in enumerate(columns):
-            try:
-                rows = exact.decode(column, tokens, self._load(column, first, blocks))
-            except BlockError as error:
-                raise self._undecodable(column, first, error) from None
-            layers[slot] = rows[skip : skip + count]
-
-    def _parse(
-        self, columns: Sequence[Column], first: int, tokens: int, blocks: Sequence[Block]
+        known: dict[str, "ParsedChunk"],
     ) -> Iterator[tuple[int, "ParsedChunk"]]:
-        """Yield one coded chunk of each hidden column, with the column's index in `columns`."""
+        """Yield one coded chunk of each hidden column, with the column's index in `columns`.
+
+        `known` holds the column that was parsed last, from which the next may be predicted.
+        """
         from speccache.codecs import hidden
 
         codec = self.record.codec
-        known = self._latest.pop(first, {})
         for slot, column in sorted(enumerate(columns), key=lambda item: item[1].part):
             missing = []
             for link in self._with_bases(column):
@@ -253,12 +320,14 @@ class SampleReader:
                 (data,) = self._load(link, first, blocks)
                 base = known.get(link.base.name) if link.base else None
                 try:
-                    known = {link.name: hidden.parse(codec, link.field, tokens, data, base)}
+                    chunk = hidden.parse(codec, link.field, tokens, data, base)
                 except BlockError as error:
                     raise self._undecodable(link, first, error) from None
+                known.clear()
+                known[link.name] = chunk
             yield slot, known[column.name]
-        if codec == "compact":
-            self._latest[first] = known
+        if codec != "compact":
+            known.clear()
 
     def _load(self, column: Column, first: int, blocks: Sequence[Block]) -> list[bytes]:
         """Return a column's verified blocks in one chunk: two if it is ragged, and else one."""
@@ -278,13 +347,18 @@ class SampleReader:
         return DamagedFileError(self.file.name, cause)
 
 
-def _scratch(columns: Sequence[Column], tokens: int) -> NDArray[Any]:
-    """Return this thread's buffer for one chunk, which stays in the processor's cache."""
-    like = columns[0]
-    size = len(columns) * tokens * like.token_bytes
-    if len(getattr(_per_thread, "buffer", ())) < size:
-        buffer = np.empty(size + 64, np.uint8)
-        _per_thread.buffer = buffer[-buffer.ctypes.data % 64 :]
-    return np.ndarray(
-        (len(columns), tokens, *like.field.shape), like.storage_dtype, _per_thread.buffer
-    )
+def _targets(outputs: Mapping[str, Output], arrays: Mapping[str, NDArray[Any]]) -> list[Target]:
+    return [
+        (column, arrays[name][:, slot] if output.field.layers else arrays[name])
+        for name, output in outputs.items()
+        for slot, column in enumerate(output.columns)
+    ]
+
+
+def _scratch(size: int) -> NDArray[np.uint8]:
+    """Return this thread's buffer of at least this size, which stays in the processor's cache."""
+    buffer: NDArray[np.uint8] | None = getattr(_per_thread, "buffer", None)
+    if buffer is None or len(buffer) < size:
+        buffer = np.empty(size + _ALIGNMENT, np.uint8)
+        buffer = _per_thread.buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :]
+    return buffer

@@ -1,6 +1,7 @@
 """The one reader of a shard. It needs no manifest, no index and no torch."""
 
 import contextlib
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from speccache.errors import DamagedFileError
@@ -19,6 +20,8 @@ from speccache.format.limits import (
 from speccache.reading.description import ShardDescription, read_description
 from speccache.reading.sample import SampleReader
 from speccache.storage import File, Store
+
+_TOKEN_BYTES = operator.attrgetter("token_bytes")
 
 
 class ShardReader:
@@ -47,18 +50,18 @@ class ShardReader:
     def sample(self, record: SampleRecord) -> SampleReader:
         """Check a record against the fields and the file, before any memory is allocated for it."""
         file, columns = self.file, self._columns.values()
-        parts = count_parts(columns)
+        codec, chunks, blocks = record.codec, record.chunks, record.blocks
         if (
-            record.codec not in CODECS
-            or record.length > MAX_SAMPLE_TOKENS
-            or max(record.chunks) > MAX_BATCH_TOKENS
-            or len(record.blocks) != len(record.chunks)
-            or any(len(blocks) != parts for blocks in record.blocks)
+            codec not in CODECS
+            or (length := sum(chunks)) > MAX_SAMPLE_TOKENS
+            or max(chunks) > MAX_BATCH_TOKENS
+            or len(blocks) != len(chunks)
+            or set(map(len, blocks)) != {count_parts(columns)}
         ):
             raise DamagedFileError(file.name, "the sample's record does not fit the cache's fields")
-        require_bounded(file, record.length, columns)
+        require_bounded(file, length, columns)
         _check_block_sizes(file, record, columns)
-        if self._codec not in (None, record.codec):
+        if self._codec not in (None, codec):
             raise DamagedFileError(file.name, "the sample's record names another codec")
         return SampleReader(file, record, self._columns)
 
@@ -75,7 +78,7 @@ def open_shard(store: Store, plan: Plan, number: int) -> Iterator[ShardReader]:
 
 def require_bounded(shard: File, tokens: int, columns: Iterable[Column]) -> None:
     """Limit what a sample may decode to, so that a small file cannot claim all memory."""
-    decoded = tokens * sum(column.token_bytes for column in columns)
+    decoded = tokens * sum(map(_TOKEN_BYTES, columns))
     if decoded > max(MAX_SAMPLE_BYTES, MAX_SAMPLE_EXPANSION * shard.size):
         raise DamagedFileError(
             shard.name,

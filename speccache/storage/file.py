@@ -19,6 +19,10 @@ from speccache.format.model import FileEntry
 
 _FICLONE = 0x40049409
 _MAX_GAP = 1024
+#: Takes the padding between two ranges.
+_DISCARDED = memoryview(bytearray(_MAX_GAP))
+# Linux takes 1,024 in one call.
+_MAX_BUFFERS = 512
 
 
 class File(ABC):
@@ -33,6 +37,11 @@ class File(ABC):
 
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes: ...
+
+    def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        """Fill each target from its offset on."""
+        for offset, target in ranges:
+            self.read_into(target, offset)
 
     def expect(self, blocks: Iterable[Block]) -> "File":
         """Prefetch blocks that are about to be read, and return the file to read them from."""
@@ -96,7 +105,7 @@ class LocalFile(File):
         self.name = name
         try:
             # O_NONBLOCK: opening a pipe that stands in for a file must not hang.
-            self._descriptor = (
+            self.descriptor = (
                 os.open(location, os.O_RDONLY | os.O_NONBLOCK) if descriptor is None else descriptor
             )
         except (FileNotFoundError, NotADirectoryError):
@@ -105,7 +114,7 @@ class LocalFile(File):
             if error.errno not in (errno.ELOOP, errno.ENXIO):
                 raise
             raise DamagedFileError(name, "is not a regular file") from None
-        status = os.fstat(self._descriptor)
+        status = os.fstat(self.descriptor)
         self.size = status.st_size
         if not stat.S_ISREG(status.st_mode):
             self.close()
@@ -113,14 +122,37 @@ class LocalFile(File):
 
     def read_into(self, target: memoryview, offset: int) -> None:
         while len(target):
-            count = os.preadv(self._descriptor, [target], offset)
+            count = os.preadv(self.descriptor, [target], offset)
             if count == 0:
                 raise DamagedFileError(self.name, f"is truncated at byte {offset:,}")
             target, offset = target[count:], offset + count
 
+    def read_ranges(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        # Every system call hands the GIL over, so ranges that follow each other are read in one.
+        run: list[memoryview] = []
+        start = stop = 0
+        for offset, target in ranges:
+            if run and (not 0 <= offset - stop <= _MAX_GAP or len(run) >= _MAX_BUFFERS):
+                self._read_run(run, start, stop)
+                run = []
+            if not run:
+                start = offset
+            elif offset > stop:
+                run.append(_DISCARDED[: offset - stop])
+            run.append(target)
+            stop = offset + len(target)
+        if run:
+            self._read_run(run, start, stop)
+
+    def _read_run(self, run: list[memoryview], start: int, stop: int) -> None:
+        if os.preadv(self.descriptor, run, start) < stop - start:
+            for target in run:
+                self.read_into(target, start)
+                start += len(target)
+
     def read(self, offset: int, size: int) -> bytes:
         self.require_range(offset, size)
-        data = os.pread(self._descriptor, size, offset)
+        data = os.pread(self.descriptor, size, offset)
         if len(data) == size:
             return data
         rest = bytearray(size - len(data))
@@ -132,7 +164,7 @@ class LocalFile(File):
 
     def map(self) -> mmap.mmap:
         """Map the whole file, which must not be empty, for reading."""
-        return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
 
     @property
     def utf8_path(self) -> str:
@@ -140,18 +172,18 @@ class LocalFile(File):
         try:
             return os.fsencode(self.location).decode()
         except UnicodeDecodeError:
-            return f"/dev/fd/{self._descriptor}"
+            return f"/dev/fd/{self.descriptor}"
 
     def clone_into(self, descriptor: int) -> bool:
         """Share this file's blocks with an empty one, as Btrfs, XFS and ZFS can."""
         with contextlib.suppress(OSError):
             if sys.platform == "linux":
-                fcntl.ioctl(descriptor, _FICLONE, self._descriptor)
+                fcntl.ioctl(descriptor, _FICLONE, self.descriptor)
                 return True
         return False
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
 
 def group_blocks(blocks: Iterable[Block], *, most_bytes: int) -> list[list[Block]]:

@@ -37,14 +37,16 @@ def cache(tmp_path_factory):
 def bytes_read(monkeypatch):
     """Count what is read from each file."""
     counts = {}
-    read, read_into = LocalFile.read, LocalFile.read_into
+    read, read_ranges = LocalFile.read, LocalFile.read_ranges
 
     def count(file, size):
         counts[file.name] = counts.get(file.name, 0) + size
 
     monkeypatch.setattr(LocalFile, "read", lambda f, at, size: count(f, size) or read(f, at, size))
     monkeypatch.setattr(
-        LocalFile, "read_into", lambda f, to, at: count(f, len(to)) or read_into(f, to, at)
+        LocalFile,
+        "read_ranges",
+        lambda f, ranges: count(f, sum(len(to) for _, to in ranges)) or read_ranges(f, ranges),
     )
     return counts
 

@@ -123,7 +123,7 @@ def test_memory_that_is_let_go_is_used_again():
 def test_a_selection_reads_about_its_share(tmp_path, monkeypatch, selection, max_length, share):
     write_cache(tmp_path, numbered_prompts([1024] * 2), FIELDS[:2])
     loader, sizes = Loader(Dataset(tmp_path, **selection), max_length=max_length), []
-    for name, size_of in (("pread", lambda size: size), ("preadv", lambda parts: len(parts[0]))):
+    for name, size_of in (("pread", int), ("preadv", lambda parts: sum(map(len, parts)))):
         monkeypatch.setattr(f"os.{name}", counting(getattr(os, name), size_of, sizes))
     epoch_of(loader)
     assert sum(sizes) / (2 * 1024 * 4 * 64 * 2) == pytest.approx(share, rel=0.06)

@@ -19,10 +19,10 @@ PATIENCE = 60
 
 def test_two_threads_read_one_long_sample_at_once(tmp_path, monkeypatch):
     write_cache(tmp_path, make_prompts([512]))
-    dataset, both, read_into = Dataset(tmp_path), threading.Barrier(2), SampleReader.read_into
+    dataset, both, fill = Dataset(tmp_path), threading.Barrier(2), SampleReader._fill_tokens
     expected = dataset[0]
     monkeypatch.setattr(
-        SampleReader, "read_into", lambda *given: (both.wait(PATIENCE), read_into(*given))
+        SampleReader, "_fill_tokens", lambda *given: (both.wait(PATIENCE), fill(*given))
     )
     (batch,) = Loader(dataset, 1, threads=2)
     assert all(batch[name][0].equal(values) for name, values in expected.items())

@@ -71,11 +71,11 @@ def test_a_cache_with_nothing_sound_still_raises(tmp_path):
 def test_a_file_that_cannot_be_read_is_not_skipped(tmp_path, monkeypatch, code):
     loader = Loader(damaged_cache(tmp_path, []), 12, shuffle=False, skip_damaged=True)
 
-    def failing(file, target, offset):
+    def failing(file, ranges):
         raise OSError(code, "No luck")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No luck") as raised:
-        patch.setattr(LocalFile, "read_into", failing)
+        patch.setattr(LocalFile, "read_ranges", failing)
         list(loader)
     assert raised.value.errno == code and not loader.damaged
     assert flat(epoch_of(loader)) == list(range(12))
