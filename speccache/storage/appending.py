@@ -1,7 +1,6 @@
 """Fills a staged file from front to back, past the page cache where that is cheaper."""
 
 import errno
-import mmap
 import os
 import threading
 from concurrent.futures import Future
@@ -14,6 +13,8 @@ from speccache.format.hashing import Bytes
 from speccache.threads import ThreadPool
 
 _BUFFER_BYTES = 4 << 20
+# O_DIRECT needs only a block's alignment. Huge pages make it cheaper.
+_ALIGNMENT = 2 << 20
 
 
 class Appender:
@@ -47,14 +48,12 @@ class DirectAppender(Appender):
     all else from it, such as the weights of streamed layers.
     """
 
-    def __init__(self, stream: BinaryIO, location: Path, spares: list[mmap.mmap]) -> None:
+    def __init__(self, stream: BinaryIO, location: Path) -> None:
         super().__init__(stream)
         self._location = location
-        self._spares = spares
-        # Mapped memory is aligned. It is shared, since a fork can corrupt private pages in flight.
-        self._filling, self._other = (
-            spares.pop() if spares else mmap.mmap(-1, _BUFFER_BYTES) for _ in range(2)
-        )
+        memory = np.empty(2 * _BUFFER_BYTES + _ALIGNMENT, np.uint8)
+        aligned = memory[-memory.ctypes.data % _ALIGNMENT :][: 2 * _BUFFER_BYTES]
+        self._filling, self._other = aligned.reshape(2, -1)
         #: Where in the file the filling buffer starts, and how many bytes it has.
         self._start = self._filled = 0
         self._descriptor: int | None = None
@@ -66,14 +65,14 @@ class DirectAppender(Appender):
         rest = np.frombuffer(data, np.uint8)
         with self._lock:
             while len(rest):
-                room = np.frombuffer(self._filling, np.uint8)[self._filled :]
+                room = self._filling[self._filled :]
                 count = min(len(rest), len(room))
                 # numpy copies without the GIL.
                 room[:count], rest = rest[:count], rest[count:]
                 self._filled += count
                 if count == len(room):
                     self._await_write()
-                    full = memoryview(self._filling)
+                    full = self._filling.data
                     self._writing = self._pool.submit(self._write, full, self._start)
                     self._filling, self._other = self._other, self._filling
                     self._start, self._filled = self._start + len(full), 0
@@ -82,20 +81,19 @@ class DirectAppender(Appender):
         with self._lock:
             in_file = min(size, max(0, self._start - offset))
             first = max(0, offset - self._start)
-            buffered = self._filling[first : first + size - in_file]
+            buffered: bytes = self._filling[first : first + size - in_file].tobytes()
             # Reading ahead must not cache a page that is still being written.
             self._await_write()
             return os.pread(self._stream.fileno(), in_file, offset) + buffered
 
     def finish(self) -> None:
         self._await_write()
-        self._write_cached(memoryview(self._filling)[: self._filled], self._start)
+        self._write_cached(self._filling.data[: self._filled], self._start)
 
     def close(self) -> None:
         self._pool.shutdown()
         if self._descriptor is not None:
             os.close(self._descriptor)
-        self._spares += [self._filling, self._other]
 
     def _await_write(self) -> None:
         if self._writing is not None:

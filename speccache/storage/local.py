@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import re
 import shutil
@@ -39,7 +38,6 @@ class LocalStore(Store):
         self.scratch = self.root / paths.STAGING
         self._inside: set[str] = {""}
         self._opened: dict[str, Path] = {}
-        self._spare_buffers: list[mmap.mmap] = []
 
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         location = self._locate(path)
@@ -94,9 +92,7 @@ class LocalStore(Store):
         return f"{self._nearest_folder()} is not writable. Give another folder."
 
     def stage(self, path: str) -> StagedFile:
-        return _LinkedFile(
-            self._locate(paths.STAGING), path, self._entry(path), self._spare_buffers
-        )
+        return _LinkedFile(self._locate(paths.STAGING), path, self._entry(path))
 
     def overwrite(self, path: str, data: bytes) -> None:
         with self.stage(path) as staged:
@@ -170,14 +166,13 @@ class LocalStore(Store):
 
 
 class _LinkedFile(StagedFile):
-    def __init__(self, staging: Path, path: str, target: Path, spares: list[mmap.mmap]) -> None:
+    def __init__(self, staging: Path, path: str, target: Path) -> None:
         super().__init__(staging, path)
         self._target = target
-        self._spares = spares
 
     def _uncached_appender(self) -> Appender:
         if any(kind in _DIRECT_FILE_SYSTEMS for kind, _ in _mounts_of(self.location)):
-            return DirectAppender(self.stream, self.location, self._spares)
+            return DirectAppender(self.stream, self.location)
         return Appender(self.stream)
 
     def publish(self) -> bool:

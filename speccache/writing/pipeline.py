@@ -205,7 +205,11 @@ class Pipeline:
         lease = self._memory.take(tokens * layout.token_bytes, extra)
         try:
             states = layout.states_in(lease.buffer, tokens)
-            copy_states(parts, states)
+            # Only a codec is worth numba's start-up.
+            if self._plan.codec.name == "raw":
+                copy_states(parts, states)
+            else:
+                sample = dataclasses.replace(sample, screened=layout.copy_screened(parts, states))
             sample = dataclasses.replace(sample, values=values | layout.hidden_columns(states))
             self._sink.add(self._sink.start_check(sample))
         finally:

@@ -99,6 +99,25 @@ class SampleLayout:
             if field.name in HIDDEN_FIELDS
         ]
 
+    def copy_screened(self, parts: Sequence[torch.Tensor], states: torch.Tensor) -> set[str]:
+        """As `copy_states`, with numba. Return the columns that were seen to be valid meanwhile."""
+        if not (
+            self._dtype.itemsize == 2
+            and self._width >= 3
+            and all(p.is_cpu and p.dtype == self._dtype and p.stride(2) == 1 for p in parts)
+        ):
+            copy_states(parts, states)
+            return set()
+        from speccache.writing.copy_loop import copy_screened
+
+        def words(tensor: torch.Tensor) -> NDArray[np.uint16]:
+            return as_array(tensor).view(np.uint16)
+
+        infinity = int(words(torch.tensor([torch.inf], dtype=self._dtype, device="cpu"))[0])
+        sources = (rows for part in parts for rows in words(part))
+        columns = zip(self.hidden, sources, words(states), strict=True)
+        return {c.name for c, source, target in columns if copy_screened(source, target, infinity)}
+
     def hidden_columns(self, states: torch.Tensor) -> dict[str, NDArray[Any]]:
         return {c.name: rows for c, rows in zip(self.hidden, as_array(states), strict=True)}
 

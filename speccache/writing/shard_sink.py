@@ -80,7 +80,9 @@ class ShardSink:
         for name, column in self._columns.items():
             rows = sample.values[name]
             checked = (summaries or {}).get(name, rows)
-            if invalid := find_invalid_value(column, checked, vocab_size):
+            if name not in sample.screened and (
+                invalid := find_invalid_value(column, checked, vocab_size)
+            ):
                 reason = invalid.reason + (" in float16" if column.field.dtype == "float16" else "")
                 return Reject(
                     id=sample.prompt.id, reason=reason, detail=invalid.place, stage="forward"

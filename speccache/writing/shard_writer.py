@@ -48,6 +48,8 @@ class Sample:
     spans: Sequence[Span]
     #: The chunks that a device has quantised, by first token. Their hidden `values` are yet empty.
     quantised: Mapping[int, Quantised] = field(default_factory=dict)
+    #: The columns that are known to be valid.
+    screened: Collection[str] = ()
     #: Of the columns that have been hashed already.
     hashes: Mapping[str, bytes] = field(default_factory=dict)
 
