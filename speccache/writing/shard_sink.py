@@ -78,11 +78,11 @@ class ShardSink:
         vocab_size = self._plan.target.vocab_size if self._plan.target else None
         hashes = {}
         for name, column in self._columns.items():
+            if name in sample.screened:
+                continue
             rows = sample.values[name]
             checked = (summaries or {}).get(name, rows)
-            if name not in sample.screened and (
-                invalid := find_invalid_value(column, checked, vocab_size)
-            ):
+            if invalid := find_invalid_value(column, checked, vocab_size):
                 reason = invalid.reason + (" in float16" if column.field.dtype == "float16" else "")
                 return Reject(
                     id=sample.prompt.id, reason=reason, detail=invalid.place, stage="forward"
@@ -94,7 +94,8 @@ class ShardSink:
 
     def start_check(self, sample: Sample) -> Callable[[], Sample | Reject]:
         """Check a large sample in a worker. Return what gives the result."""
-        if sample.size < LEAST_THREADED_BYTES:
+        unread = (rows for name, rows in sample.values.items() if name not in sample.screened)
+        if sum(rows.nbytes for rows in unread) < LEAST_THREADED_BYTES:
             return partial(self.check, sample)
         return self._workers.submit(self.check, sample).result
 

@@ -188,3 +188,24 @@ def test_a_shard_that_has_lost_a_sample_is_never_published(tmp_path, monkeypatch
     with pytest.raises(CaptureError, match="Shard 2 does not account for each of its inputs"):
         write_cache(tmp_path, PROMPTS, shard_tokens=8)
     assert published(tmp_path) == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_screening_during_the_copy_rejects_what_the_full_check_does(tmp_path, dtype):
+    fields, prompts = hidden(dtype, (-1, 2), width=37), make_prompts([5] * 60)
+    rows = [np.nan, np.inf, -np.inf, 0.0, -0.0, 2.5, 60_000.0]
+
+    def values(fields, prompt):
+        made, number = make_values(fields, prompt), int(prompt.id[1:])
+        channels = [slice(None), slice(3), number % 37][number % 3]
+        made["aux_hidden"][number % 5, number % 2, channels] = rows[number % 7]
+        return made
+
+    for codec in ("raw", "lossless"):
+        write_cache(
+            tmp_path / codec, prompts, fields, values=values, codec=codec, max_reject_rate=1
+        )
+    raw, coded = (speccache.inspect(tmp_path / codec) for codec in ("raw", "lossless"))
+    assert 20 < raw["samples"] < 40 and coded["digest"] == raw["digest"]
+    rejects = [(tmp_path / codec / "rejects.jsonl").read_text() for codec in ("raw", "lossless")]
+    assert rejects[0] == rejects[1]
