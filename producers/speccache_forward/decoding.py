@@ -68,6 +68,8 @@ def complete(
         values = next(computed)
         if answer.rows is not None:
             drawn = slice(len(prompt) - 1, -1)
+            # Copies, since the Writer may have taken the whole forward's tensors already.
+            values |= {name: values[name].clone() for name in _TOPK}
             values["topk_ids"][drawn], values["topk_logprobs"][drawn] = answer.rows
         yield Completion(answer.token_ids, answer.finish_reason, values)
 
@@ -94,10 +96,11 @@ class _Decoder:
     def __init__(self, forwards: Forwards, batch: Sequence[Prompt]) -> None:
         self._runner = runner = forwards.runner
         self._to_logits = forwards.logits
-        prompts = forwards.ids(batch)
+        prompts = [torch.from_numpy(prompt.input_ids) for prompt in batch]
         last_positions = [prompt.planned_length - 1 for prompt in batch]
         width = max(map(len, prompts))
-        self._ids = torch.stack([functional.pad(ids, (width - len(ids), 0)) for ids in prompts])
+        padded = [functional.pad(ids, (width - len(ids), 0)) for ids in prompts]
+        self._ids = torch.stack(padded).to(forwards.device)
         starts = self._ids.new_tensor([width - len(ids) for ids in prompts])
         self._mask = (torch.arange(width, device=starts.device) >= starts[:, None]).long()
         self._positions = (self._mask.cumsum(1) - 1).clamp_min(0)

@@ -4,17 +4,21 @@
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import core_model_loading, modeling_utils
+from transformers import core_model_loading, masking_utils, modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 #: A checkpoint's tensors by key. Each is read when it is indexed.
 LazyTensors = Mapping[str, Any]
+
+_detects_packs: ContextVar[bool] = ContextVar("detects_packs", default=True)
 
 
 @contextlib.contextmanager
@@ -153,6 +157,28 @@ def attention_kernel(config: Any) -> str:
 def set_attention_kernel(config: Any, name: str) -> None:
     """The public setter declines for families that it cannot vouch for, and only logs that."""
     config._attn_implementation = name
+
+
+@contextlib.contextmanager
+def not_detecting_packs() -> Iterator[None]:
+    """Have masks built as for one sample. transformers' search for others waits for the device."""
+    _wrap_pack_detection()
+    token = _detects_packs.set(False)
+    try:
+        yield
+    finally:
+        _detects_packs.reset(token)
+
+
+@functools.cache
+def _wrap_pack_detection() -> None:
+    """For good, since forwards overlap. Any other forward of the process still gets the search."""
+    find = masking_utils.find_packed_sequence_indices
+
+    def find_if_wanted(position_ids: torch.Tensor) -> torch.Tensor | None:
+        return find(position_ids) if _detects_packs.get() else None
+
+    masking_utils.find_packed_sequence_indices = find_if_wanted
 
 
 def local_region(weight: Any) -> tuple[slice, ...]:

@@ -45,6 +45,12 @@ def find_decoder(model: Any) -> nn.Module:
     return [m for m in models if first in m.modules()][-1]
 
 
+def find_attention(model: Any) -> list[nn.Module]:
+    """Return the modules in which tokens meet, in a family that names them as most do."""
+    children = (child for layer in find_layers(model) for child in layer.named_children())
+    return [module for name, module in children if name in ("self_attn", "linear_attn")]
+
+
 def find_experts(model: Any) -> dict[int, nn.Module]:
     """Return, by layer, the module that is given states, expert ids and their weights."""
     return {

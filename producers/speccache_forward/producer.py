@@ -6,6 +6,7 @@ import gc
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from pydantic import JsonValue
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -26,17 +27,17 @@ from speccache_forward.head import describe_head
 from speccache_forward.head_files import read_head
 from speccache_forward.internals import is_out_of_memory
 from speccache_forward.out_of_memory import Retrier, require_room
+from speccache_forward.packed_families import find_separation
 from speccache_forward.packing import enable_packing
 from speccache_forward.recipe import make_recipe
 from speccache_forward.recording import Recorder, Values
 from speccache_forward.runner import Runner
-from speccache_forward.self_checks import check_causal_and_separate
+from speccache_forward.self_checks import check_causal_and_separate, check_separate_at_length
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Policy, Sampler, Scorer
 
 # Members of the identity that the plans of release 0.1.0 lack.
 _NEWER_IDENTITY = ("kernel_packages", "mxfp4")
-_PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
 # Not cuDNN's, which torch prefers on some GPUs: it compiles anew for every length of a sample.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -68,7 +69,9 @@ class ForwardProducer(Producer):
     def resume(self, pinned: Mapping[str, JsonValue]) -> None:
         if "remote_code" in pinned and not self._target.runs_remote_code:
             self._target = Target(self._settings, prefer_remote_code=True)
-            self.recipe = make_recipe(self._settings, self._target, self._scorer, self._sampler)
+        if "packing" not in pinned:
+            self._target.options = self._target.options.model_copy(update={"packing": 1})
+        self.recipe = make_recipe(self._settings, self._target, self._scorer, self._sampler)
         identity, warnings = dict(self.recipe.identity), list(self.recipe.warnings)
         for name in _NEWER_IDENTITY:
             if name not in pinned and (value := identity.pop(name, None)):
@@ -108,9 +111,10 @@ class ForwardProducer(Producer):
                 f"{type(runner.model).__name__} cannot run on tokens alone ({error}). If it needs "
                 "an image or audio, save its language model by itself, and give that."
             ) from error
-        recorder = Recorder(runner, self.recipe.fields, probe.final_norm)
-        packs = target.options.pack and enable_packing(runner.model, target)
-        check_causal_and_separate(runner, recorder, probe, packs=packs)
+        if separation := find_separation(runner.model, target):
+            enable_packing(runner, separation)
+        recorder = Recorder(runner, self.recipe.fields, probe.final_norm, separation, target.device)
+        check_causal_and_separate(runner, recorder, probe)
         needs_head = target.options.store_head or self._scorer or self._sampler
         head = describe_head(runner, probe) if needs_head else None
         names = [field.name for field in self.recipe.fields]
@@ -125,7 +129,7 @@ class ForwardProducer(Producer):
             recorder=recorder,
             field_names=names,
             device=target.device,
-            pack_tokens=_PACK_TOKENS[target.device.type] if packs else 0,
+            packing=target.options.packing,
             scorer=self._scorer,
             head=head,
             vocab_size=self.tokenizer.size if self.tokenizer else target.info.vocab_size,
@@ -157,6 +161,10 @@ class ForwardProducer(Producer):
             device, search = self._target.device, not self.collective
             with self._running():
                 require_room(forwards.values, longest, length(longest), device, search=search)
+                if whole:
+                    ids = np.resize(longest.input_ids, length(longest))
+                    check_separate_at_length(forwards.runner, forwards.recorder, ids)
+        forwards.runner.begin()
 
     @torch.no_grad()
     def forward(self, batch: Sequence[Prompt]) -> Iterator[Values | Completion | Reject]:
@@ -173,6 +181,9 @@ class ForwardProducer(Producer):
         # Such weights are mapped, or read again and again. The shard is not yet published.
         if self._target.device.type == "cpu" or self._settings.stream_layers:
             self._require_same_weights()
+
+    def useful_share(self) -> float:
+        return self._runner.useful_share() if self._runner else 1.0
 
     @torch.no_grad()
     def finish(self) -> None:

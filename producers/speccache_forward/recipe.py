@@ -13,6 +13,8 @@ from speccache.plugin import TargetInfo, hidden_fields
 from speccache_forward.checkpoint import TensorInfo
 from speccache_forward.introspection import find_decoder, find_experts, find_layers
 from speccache_forward.kernels import kernel_packages
+from speccache_forward.pack_sizes import PACK_TOKENS
+from speccache_forward.packed_families import may_pack
 from speccache_forward.target import StoredTarget, Target
 from speccache_topk import Sampler, Scorer
 
@@ -23,6 +25,7 @@ _BATCH_TOKENS = 1 << 22
 _OPTIONS_OUTSIDE_IDENTITY = {
     "allow_unused_weights",
     "block_tokens",
+    "packing",
     "prefer_remote_code",
     "reject_longer_than",
 }
@@ -67,6 +70,11 @@ def make_recipe(
         ),
         **(sampler.identity() if sampler else {}),
     }
+    # The first version has no such member.
+    if (packing := target.options.packing) > 1:
+        identity["packing"] = packing
+    # A GPU's on any device, so that a dry run elsewhere gives the same shards.
+    pack_tokens = PACK_TOKENS["cuda"] if packing > 1 and may_pack(target) else 0
     if not target.runs_remote_code:
         identity.pop("remote_code", None)
     if (method := target.quantisation.get("quant_method")) in ("fp8", "mxfp4"):
@@ -79,7 +87,11 @@ def make_recipe(
         environment["expert_parallelism"] = str(settings.ep)
     warnings = (target.unrunnable,) if target.unrunnable else ()
     return dataclasses.replace(
-        recipe, identity=identity, environment=environment, warnings=warnings
+        recipe,
+        identity=identity,
+        environment=environment,
+        warnings=warnings,
+        pack_tokens=pack_tokens,
     )
 
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from speccache import CaptureError, Field
 from speccache_forward.introspection import find_experts, find_layers, first_input, first_output
-from speccache_forward.packing import packed, shares_prefixes
-from speccache_forward.prefixes import shared_rows
+from speccache_forward.packed_families import Separation
+from speccache_forward.packing import packed
+from speccache_forward.prefixes import Pack
 from speccache_forward.runner import Runner
 
 Values = dict[str, torch.Tensor]
@@ -21,8 +22,18 @@ _values: ContextVar[Values | None] = ContextVar("values", default=None)
 
 class Recorder:
     def __init__(
-        self, runner: Runner, fields: Sequence[Field], final_norm: nn.Module | None
+        self,
+        runner: Runner,
+        fields: Sequence[Field],
+        final_norm: nn.Module | None,
+        separation: Separation | None,
+        device: torch.device,
     ) -> None:
+        #: None if each forward takes one sample.
+        self.separation = separation
+        #: Whether a pack computes a shared prefix once.
+        self.shares = separation in (Separation.KERNEL, Separation.MODULE)
+        self._device = device
         self._runner = runner
         self._fields = {field.name: field for field in fields}
         layers = find_layers(runner.model)
@@ -44,11 +55,9 @@ class Recorder:
                     partial(self._keep_routes, slot), with_kwargs=True
                 )
 
-    def record(self, samples: Sequence[torch.Tensor]) -> list[Values]:
-        """Run one forward of these samples' ids. Each gets its fields, and always `last_hidden`."""
-        lengths, device = list(map(len, samples)), samples[0].device
-        rows = shared_rows(samples) if shares_prefixes(self._runner.model) else None
-        count = sum(lengths) if rows is None else len(rows.first_token)
+    def record(self, pack: Pack) -> Values:
+        """Run one forward. Return all tokens' fields end to end, and always `last_hidden`."""
+        count, device = pack.rows, self._device
         values = {}
         # Filled with what no cache takes, so that a hook which did not run cannot pass for data.
         if aux := self._fields.get("aux_hidden"):
@@ -61,14 +70,11 @@ class Recorder:
             )
         token = _values.set(values)
         try:
-            with packed(samples, rows) as inputs:
-                values["last_hidden"] = self._runner.final_state(**inputs)[0][0]
+            with packed(pack, self.separation, device) as rows:
+                values["last_hidden"] = self._runner.final_state(**rows.inputs)[0][0]
         finally:
             _values.reset(token)
-        if rows is not None:
-            values = {name: tensor[rows.of_token] for name, tensor in values.items()}
-        parts = {name: tensor.split(lengths) for name, tensor in values.items()}
-        return [{name: split[n] for name, split in parts.items()} for n in range(len(samples))]
+        return {name: rows.to_tokens(tensor, 0) for name, tensor in values.items()}
 
     def _keep_input(
         self, slot: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

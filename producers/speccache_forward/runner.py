@@ -54,6 +54,16 @@ class Runner:
         """Return all of a weight. Every rank must ask for the same ones."""
         return weight.detach()
 
+    def gather_once(self, module: nn.Module) -> None:
+        """Allow a module to call its children any number of times in a forward."""
+
+    def useful_share(self) -> float:
+        """Return this rank's rows, as a share of the rows that its steps have waited for."""
+        return 1.0
+
+    def begin(self) -> None:
+        """Called between the checks and this rank's first sample."""
+
     def finish(self) -> None:
         """Called once this rank has no forward left."""
 

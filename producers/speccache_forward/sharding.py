@@ -80,6 +80,7 @@ class ShardedRunner(Runner):
     def __init__(self, settings: CaptureSettings, target: Target) -> None:
         self._device = device = target.device
         self._has_finished = False
+        self._own_rows = self._awaited_rows = 0
         names = {module: name for name, module in target.skeleton.named_modules()}
         # Stated here, since the default plan knows the layers only by their commonest name.
         every_layer = names[find_layers(target.skeleton)[0]].removesuffix("0") + "*"
@@ -117,10 +118,33 @@ class ShardedRunner(Runner):
     def whole(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.full_tensor() if isinstance(weight, DTensor) else weight.detach().clone()
 
+    def gather_once(self, module: torch.nn.Module) -> None:
+        """Each call of a sharded child is a collective, and the ranks' packs differ in samples."""
+        inner = [m for m in module.modules() if isinstance(m, FSDPModule) and m is not module]
+
+        def gather(*unused: Any) -> None:
+            for child in inner:
+                child.unshard()
+
+        def free(*unused: Any) -> None:
+            for child in inner:
+                child.reshard()
+
+        for child in inner:
+            child.set_reshard_after_forward(False, recurse=False)
+        module.register_forward_pre_hook(gather)
+        module.register_forward_hook(free)
+
+    def useful_share(self) -> float:
+        return self._own_rows / self._awaited_rows if self._awaited_rows else 1.0
+
+    def begin(self) -> None:
+        self._own_rows = self._awaited_rows = 0
+
     def finish(self) -> None:
         dummy = torch.ones((1, _DUMMY_TOKENS), dtype=torch.int64, device=self._device)
         with _naming_lost_ranks():
-            while self._anyone_works(working=False):
+            while self._most_rows(0):
                 super()._call(input_ids=dummy)
         self._has_finished = True
 
@@ -146,14 +170,16 @@ class ShardedRunner(Runner):
 
     def _call(self, **inputs: Any) -> Any:
         with _naming_lost_ranks():
-            self._anyone_works(working=True)
+            rows = inputs["input_ids"].numel()
+            self._awaited_rows += self._most_rows(rows)
+            self._own_rows += rows
             return super()._call(**inputs)
 
-    def _anyone_works(self, *, working: bool) -> bool:
-        """Before each forward, the ranks all-reduce a flag that says whether any has work left."""
-        workers = torch.tensor([int(working)], device="cpu")
-        dist.all_reduce(workers, group=self._host_group)
-        return bool(workers)
+    def _most_rows(self, rows: int) -> int:
+        """Before each forward, the ranks all-reduce its largest size. 0 means that all are done."""
+        most = torch.tensor([rows], device="cpu")
+        dist.all_reduce(most, dist.ReduceOp.MAX, group=self._host_group)
+        return int(most)
 
 
 def _rules_for_experts(plan: dict[str, str]) -> dict[str, str]:

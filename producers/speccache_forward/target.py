@@ -7,11 +7,11 @@ import math
 import re
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import torch
 import transformers
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -40,6 +40,8 @@ class EngineOptions(BaseModel):
     attn_implementation: str | None = None
     store_head: bool = True
     pack: bool = True
+    #: The version of the rules that group samples into forwards. A resume takes its cache's.
+    packing: Annotated[int, Field(ge=1, le=2)] = 2
     allow_unused_weights: bool = False
     #: Run a checkpoint's own code even where transformers has a class for it.
     prefer_remote_code: bool = False

@@ -9,7 +9,6 @@ from speccache.capturing.settings import CaptureSettings
 
 #: The most logits that are worked on at once.
 CHUNK_LOGITS = 1 << 23
-_SPARE_CANDIDATES = 32
 
 
 class Rows(NamedTuple):
@@ -58,16 +57,17 @@ def raw_rows(logits: torch.Tensor, top_k: int) -> Rows:
 def best_first(logits: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the ids and float32 values of each row's best. A tie goes to the lower id.
 
-    torch.topk is not deterministic on ties, which bf16 logits are full of, so it only shortlists.
+    torch.topk is not deterministic on ties, which bf16 logits are full of. So the slots that tie
+    with the last are filled anew. No shape depends on the values, which would wait for the device.
     """
-    if count + _SPARE_CANDIDATES >= logits.shape[-1]:
-        ids = logits.argsort(descending=True, stable=True)[:, :count]
+    if count >= logits.shape[-1]:
+        ids = logits.argsort(descending=True, stable=True)
     else:
-        values, shortlist = logits.topk(count + _SPARE_CANDIDATES)
-        shortlist = shortlist.sort().values
-        order = logits.gather(-1, shortlist).argsort(descending=True, stable=True)
-        ids = shortlist.gather(-1, order[:, :count])
-        # Where a tie runs from the last slot to the shortlist's end, it may go on beyond.
-        unsure = (values[:, count - 1] == values[:, -1]).nonzero()[:, 0]
-        ids[unsure] = logits[unsure].argsort(descending=True, stable=True)[:, :count]
+        values, ids = logits.topk(count)
+        last = values[:, -1:]
+        is_tied = values == last
+        tied_so_far = (logits == last).cumsum(-1, dtype=torch.int32)
+        lowest = torch.searchsorted(tied_so_far, is_tied.cumsum(-1, dtype=torch.int32))
+        ids = torch.where(is_tied, lowest, ids).sort().values
+        ids = ids.gather(-1, logits.gather(-1, ids).argsort(descending=True, stable=True))
     return ids, logits.gather(-1, ids).float()

@@ -84,12 +84,16 @@ class Scorer:
         loss_mask: torch.Tensor,
         to_logits: Callable[[torch.Tensor], torch.Tensor],
         vocab_size: int,
+        *,
+        chunk_logits: int = CHUNK_LOGITS,
     ) -> Rows:
         """Return a row per token. The head runs on a few at a time, and only on those stored."""
         scored = self.empty(len(last_hidden), last_hidden.device)
         wanted = torch.arange(len(loss_mask)) if self.all_rows else loss_mask[1:].nonzero()[:, 0]
-        wanted = wanted.to(last_hidden.device)
-        step = max(1, CHUNK_LOGITS // vocab_size)
+        # A copy from unpinned memory would wait for the forward.
+        wanted = wanted.pin_memory() if last_hidden.is_cuda and not wanted.is_cuda else wanted
+        wanted = wanted.to(last_hidden.device, non_blocking=wanted.is_cpu)
+        step = max(1, chunk_logits // vocab_size)
         for start in range(0, len(wanted), step):
             rows = wanted[start : start + step]
             scored.ids[rows], scored.logprobs[rows] = self.rows(to_logits(last_hidden[rows]))

@@ -27,6 +27,8 @@ _MAY_DIFFER = {
     *("data", "split", "limit", "seed", "min_supervised_tokens", TOKENS),
     *("ignore_columns", "sampling_seed", "template_date", "sources", CONVERTED),
     *("fields", "layers", "topk_kind", "topk_rows", EARLIER_CODECS),
+    # It changes only the last bits, as other hardware does.
+    "packing",
 }
 # The top-k fields state these too. Beyond those, they decide only generated text.
 _OF_A_POLICY = ("top_k", "temperature", "top_p")

@@ -197,9 +197,10 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path, folder, flags):
 
 
 def test_packing_that_lets_samples_meet_is_refused(flags, monkeypatch):
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    def attend_to_all(attend, module, query, key, value, mask, **options):
+        return attend(module, query, key, value, None, **options)
 
-    monkeypatch.setattr("speccache_forward.packing._attend_per_sample", sdpa_attention_forward)
+    monkeypatch.setattr("speccache_forward.packing._attend_per_sample", attend_to_all)
     assert "pack=false" in run(*flags, code=2).stderr
 
 

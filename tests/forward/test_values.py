@@ -3,7 +3,6 @@
 import gc
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,9 +11,7 @@ import speccache
 from speccache import Dataset
 from speccache.capturing.hidden import default_layers
 from speccache.testing import check_producer
-from speccache_forward import make_producer, packing
-from speccache_forward.prefixes import cut_sharing_packs
-from speccache_forward.recording import Recorder
+from speccache_forward import make_producer
 from speccache_forward.runner import Runner
 from tests.support.caches import files_of, same_bits
 from tests.support.models import (
@@ -159,34 +156,6 @@ def test_another_dtype_is_the_forwards_dtype(tmp_path, model, data):
     assert_equals_the_forward(tmp_path, load_model(model, torch.float32), [1])
 
 
-PACKED_FAMILIES = {
-    "glm4": {},
-    "glm4_moe": {"n_routed_experts": 8, "moe_intermediate_size": 16, "num_experts_per_tok": 2},
-    "granite": {},
-    "mistral": {"sliding_window": None},
-    "mixtral": {},
-    "qwen2": {},
-    "qwen2_moe": {
-        "num_experts": 8,
-        "moe_intermediate_size": 16,
-        "shared_expert_intermediate_size": 16,
-    },
-}
-
-
-@pytest.mark.parametrize("model_type", sorted(packing._PLAIN_ATTENTION))
-def test_packed_samples_have_the_bits_of_single_ones(tmp_path, data, monkeypatch, model_type):
-    base = ARCHITECTURES.get(model_type, ARCHITECTURES["llama"])
-    monkeypatch.setitem(ARCHITECTURES, model_type, base | PACKED_FAMILIES.get(model_type, {}))
-    folder, record, packs = save_model(tmp_path / "model", model_type), Recorder.record, []
-    monkeypatch.setattr(
-        Recorder, "record", lambda r, samples: packs.append(len(samples)) or record(r, samples)
-    )
-    speccache.capture(model=folder, data=data, out=tmp_path / "cache", layers=[0, 2], device="cpu")
-    assert packs[-1] == 12
-    assert_equals_the_forward(tmp_path / "cache", load_model(folder), [0, 2])
-
-
 @pytest.mark.parametrize(
     ("model_type", "stream_layers"), [("llama", False), ("llama", True), ("qwen3_moe", False)]
 )
@@ -223,17 +192,6 @@ def test_a_prefix_has_the_bits_of_the_first_sample_that_holds_it(tmp_path):
         expected = load_model(folder).model(torch.tensor(samples[:1])).last_hidden_state[0]
     whole, prefix = (sample["last_hidden"] for sample in Dataset(tmp_path / "cache"))
     assert same_bits(whole, expected) and same_bits(prefix, expected[:9])
-
-
-def test_a_prefix_longer_than_a_pack_is_still_shared_within_bounds():
-    def packs(prefix, own):
-        ids = [np.r_[np.zeros(prefix, int), np.full(own, n + 1)] for n in range(20)]
-        prompts = [speccache.Prompt("", sample, sample > 0) for sample in ids]
-        return [len(pack) for pack in cut_sharing_packs(prompts, 1000)]
-
-    assert packs(0, 200) == [5] * 4
-    assert packs(2000, 200) == [5] * 4
-    assert packs(10_000, 10) == [3] * 6 + [2]
 
 
 def test_a_forward_builds_no_logits_and_keeps_no_other_layer(model, data, monkeypatch):

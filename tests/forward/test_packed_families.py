@@ -1,0 +1,191 @@
+"""Packed forwards of each family, against transformers' own forward of one sample."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import speccache
+from speccache_forward import packed_families, packing
+from speccache_forward.runner import Runner
+from tests.families.overrides import OVERRIDES
+from tests.families.sweep import PAGE
+from tests.families.tiny import auto_class, families, save_tiny
+from tests.support.caches import files_of
+from tests.support.models import save_rows
+from tests.support.ranks import capture_on_ranks
+
+PACKED = sorted((packed_families.IN_KERNEL | packed_families.IN_MODULE) & set(families()))
+# One of each kind: MLA, indexers, compressors, sinks, soft caps, windows and linear attention.
+QUICK = {"deepseek_v3", "deepseek_v4", "gemma2", "gemma4", "glm_moe_dsa", "gpt_oss", "llama"}
+QUICK |= {"minimax", "minimax_m3_vl_text", "mistral", "qwen3_5_text"}
+# What the tiny configs lack. Their windows are 16 tokens, and their indexers choose 8.
+FEATURES = {
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16}
+    },
+    "gemma2": {"attn_logit_softcapping": 0.05},
+    "gemma4_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "per_layer_config": {},
+        "num_kv_shared_layers": 2,
+    },
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
+    "minimax": {"block_size": 16},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "indexed_attention"] * 2,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
+    "qwen2": {
+        "use_sliding_window": True,
+        "sliding_window": 16,
+        "layer_types": ["full_attention", "sliding_attention"] * 2,
+    },
+}
+RANDOM = np.random.default_rng(0)
+# Some pass linear attention's chunks of 64. The last two share a prefix that passes the windows.
+SAMPLES = [
+    [n + 4, *RANDOM.integers(4, 250, size).tolist()] for n, size in enumerate([69, 1, 10, 82, 40])
+]
+SAMPLES.append(SAMPLES[-1][:25] + RANDOM.integers(4, 250, 16).tolist())
+ROWS = sum(map(len, SAMPLES)) - 25
+
+
+@pytest.fixture
+def job_for(tmp_path, monkeypatch):
+    for name, features in FEATURES.items():
+        monkeypatch.setitem(OVERRIDES, name, OVERRIDES.get(name, {}) | features)
+
+    def make(family, samples=SAMPLES):
+        rows = [{"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in samples]
+        return {
+            "model": save_tiny(tmp_path / "model", family),
+            "data": save_rows(tmp_path / "rows.jsonl", rows),
+            "device": "cpu",
+            "fields": "last",
+        }
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in PACKED]
+)
+@torch.no_grad()
+def test_packed_samples_have_the_states_of_single_ones(tmp_path, job_for, monkeypatch, family):
+    job, final_state, rows = job_for(family), Runner.final_state, []
+
+    def counting(runner, **inputs):
+        rows.append(inputs["input_ids"].numel())
+        return final_state(runner, **inputs)
+
+    monkeypatch.setattr(Runner, "final_state", counting)
+    speccache.capture(out=tmp_path / "cache", **job)
+    assert rows[-1] == ROWS
+    config = transformers.AutoConfig.from_pretrained(job["model"])
+    model = auto_class(config).from_pretrained(job["model"], dtype=torch.bfloat16)
+    for ids, sample in zip(SAMPLES, speccache.Dataset(tmp_path / "cache"), strict=True):
+        output = model.base_model(input_ids=torch.tensor([ids]), use_cache=False)
+        assert torch.equal(sample["last_hidden"], output.last_hidden_state[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "ep"),
+    [
+        ("deepseek_v4", 1),
+        ("glm_moe_dsa", 2),
+        *(pytest.param(f, 2, marks=pytest.mark.slow) for f in ("deepseek_v4", "kimi_linear")),
+    ],
+)
+def test_sharded_ranks_with_other_numbers_of_samples_give_the_same_files(
+    tmp_path, job_for, family, ep
+):
+    job = job_for(family) | {"shard_tokens": 90}
+    manifest = speccache.capture(out=tmp_path / "plain", **job)
+    assert [shard.samples for shard in manifest.shards] == [3, 1, 2]
+    outcomes = capture_on_ranks(2, out=tmp_path / "sharded", fsdp=2, ep=ep, timeout=60, **job)
+    assert outcomes == ["done"] * 2
+    assert files_of(tmp_path / "sharded") == files_of(tmp_path / "plain")
+
+
+def leak_faintly(monkeypatch):
+    """Each row past a sample's 20th gets a millionth of the pack's first row."""
+    to_rows = packing.PackedRows.to_rows
+
+    def leaking(rows, samples):
+        samples[-1][:, 20:] += 1e-6 * samples[0][:, :1]
+        return to_rows(rows, samples)
+
+    monkeypatch.setattr(packing.PackedRows, "to_rows", leaking)
+
+
+def forget_the_window(monkeypatch):
+    monkeypatch.setattr(
+        packing, "_mask_per_sample", lambda make, **options: per_sample(make, options)
+    )
+
+    def per_sample(make, options):
+        if packing._pack.get() is None:
+            return make(**options)
+        causal = options | {"mask_function": transformers.masking_utils.causal_mask_function}
+        return packing._SampleMasks(lambda **sizes: make(**causal | sizes))
+
+
+def forget_the_indexers_choices(monkeypatch):
+    """A layer that shares an earlier one's choices gets each sample's first tokens."""
+    by_sample = packing._BySample.__init__
+
+    def first_tokens(self, values):
+        by_sample(self, tuple(v.sort(descending=True).values.clamp(max=7) for v in values))
+
+    monkeypatch.setattr(packing._BySample, "__init__", first_tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [
+        *((f, leak_faintly) for f in ("deepseek_v4", "glm_moe_dsa", "gpt_oss", "qwen3_5_text")),
+        ("mistral", forget_the_window),
+        ("glm_moe_dsa", forget_the_indexers_choices),
+    ],
+)
+def test_a_fault_that_only_long_samples_show_stops_the_capture(
+    tmp_path, job_for, monkeypatch, family, fault
+):
+    job = job_for(family)
+    fault(monkeypatch)
+    speccache.capture(out=tmp_path / "short", max_length=8, **job)
+    with pytest.raises(speccache.CaptureError, match="pack=false"):
+        speccache.capture(out=tmp_path / "cache", **job)
+    assert not list(tmp_path.glob("cache/shards/*"))
+    speccache.capture(out=tmp_path / "single", engine_options={"pack": False}, limit=1, **job)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "minimax"])
+def test_linear_attention_that_sees_the_whole_pack_stops_the_capture(
+    tmp_path, job_for, monkeypatch, family
+):
+    monkeypatch.setattr(packing, "_call_per_sample", lambda call, *args, **kw: call(*args, **kw))
+    with pytest.raises(speccache.CaptureError, match="pack=false"):
+        speccache.capture(out=tmp_path / "cache", **job_for(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "span"),
+    [
+        ("deepseek_v32", 2048),
+        ("deepseek_v4", 512 * 4),
+        ("gemma2", 4096),
+        ("glm_moe_dsa", 2048),
+        ("gpt_oss", 128),
+        ("minimax_m3_vl", (16 + 1) * 128),
+    ],
+)
+def test_the_check_passes_the_span_of_each_default_config(family, span):
+    assert packed_families.attention_span(transformers.CONFIG_MAPPING[family]()) == span
+
+
+def test_the_manual_lists_the_packed_families():
+    section = PAGE.read_text().partition("## Packing")[2].partition("These run one")[0]
+    assert sorted(set(section.split("`")[1::2]) & set(families())) == PACKED
