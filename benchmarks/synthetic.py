@@ -30,10 +30,14 @@ def sample_lengths(data: str | None, model: str, limit: int) -> list[int]:
         return (
             np.random.default_rng(0).lognormal(5.4, 0.6, limit).astype(int).clip(8, 2048).tolist()
         )
-    settings = {"model": model, "data": data, "out": "unused", "limit": limit, "max_length": 2048}
-    source = make_source(CaptureSettings.parse(settings), TARGET)
+    return list(map(len, read_prompts(data, model, limit, 2048)))
+
+
+def read_prompts(data: str, model: str, limit: int | None, max_length: int) -> list[Prompt]:
+    settings = {"model": model, "data": data, "limit": limit, "max_length": max_length}
+    source = make_source(CaptureSettings.parse(settings | {"out": "unused"}), TARGET)
     source.identify({})
-    return [len(entry) for entry in source.read(Reporter()) if isinstance(entry, Prompt)]
+    return [entry for entry in source.read(Reporter()) if isinstance(entry, Prompt)]
 
 
 def write_cache(folder: Path, lengths: list[int], width: int = WIDTH) -> Path:
