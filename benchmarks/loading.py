@@ -1,20 +1,22 @@
 """Speed and memory of loading, opening and validating, each beside its baseline.
 
-    python benchmarks/loading.py [--data FILE] [--limit 200] [--deepspec CHECKOUT]
+    python benchmarks/loading.py [--data FILE] [--limit 200] [--deepspec CHECKOUT] [--quick]
 
 The values are random, in Qwen3-4B's shapes; the data gives the samples' lengths. Rates count the
 bytes of real tokens' hidden states, in wall time, so run it on a quiet machine.
 """
 
 import argparse
+import contextlib
 import json
+import mmap
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,8 @@ def verdict(is_met: bool) -> str:
 
 def read_plainly(cache: Path) -> None:
     """Read the shards in order, on one thread, into one buffer of 1 MiB, and check nothing."""
-    buffer = bytearray(1 << 20)
+    # At the start of a page. To malloc's usual address, AMD's Zen 3 copies four times slower.
+    buffer = mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE)
     for path in sorted(cache.glob("shards/*")):
         with path.open("rb", buffering=0) as file:
             offset = 0
@@ -75,56 +78,104 @@ def check(cache: Path) -> None:
         raise RuntimeError(f"{cache} is not valid.")
 
 
-def rates(works: dict[str, Work], size: int, repeats: int, before: Work) -> dict[str, float]:
-    """Return each work's median GB/s. Runs alternate, so that noise affects all equally."""
+def seconds_of(work: Work) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def rates(
+    works: dict[str, Work], size: int, repeats: int, before: Work | None = None
+) -> dict[str, float]:
+    """Return each work's median GB/s after a warm-up. Runs alternate, to share the host's noise."""
     times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(repeats):
+    for _ in range(1 + repeats):
         for name, work in works.items():
-            before()
-            started = time.perf_counter()
-            work()
-            times[name].append(time.perf_counter() - started)
-    return {name: size / 1e9 / statistics.median(seconds) for name, seconds in times.items()}
+            if before:
+                before()
+            times[name].append(seconds_of(work))
+    return {name: size / 1e9 / statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def compare_speeds(cache: Path, size: int, options: argparse.Namespace) -> dict[str, float]:
-    works: dict[str, Work] = {"plain": partial(read_plainly, cache)}
-    for batch_size in (1, 4):
-        works[f"batch {batch_size}"] = partial(drain, Loader(Dataset(cache), batch_size))
-    cold = rates(works, size, options.repeats, partial(evict, cache))
+def epoch(cache: Path, batch_size: int | None = None, **options: Any) -> Work:
+    return partial(drain, Loader(Dataset(cache), batch_size, **options))
+
+
+def compare_speeds(cache: Path, size: int, options: argparse.Namespace) -> None:
+    works = {"batch 1": epoch(cache, 1), "plain": partial(read_plainly, cache)}
+    if not options.quick:
+        works["batch 4"] = epoch(cache, 4)
+        cold = rates(works, size, options.repeats, partial(evict, cache))
+        for name in ("batch 1", "batch 4"):
+            rate_row(f"cold, {name}", cold[name], "plain sequential read", cold["plain"], 0.85)
+        works["packed"] = epoch(cache, max_tokens=4096)
+        works["batch 1, DeepSpec's layout"] = epoch(cache, 1, layout="deepspec")
+        works["validate"] = partial(check, cache)
     # The page cache stays as the Loader has filled it, as in a second epoch.
-    works["validate"] = partial(check, cache)
-    warm = rates(works, size, 3 * options.repeats, lambda: None)
-    for name in ("batch 1", "batch 4"):
-        rate_row(f"cold, {name}", cold[name], "plain sequential read", cold["plain"], 0.85)
-    for name, least in (("batch 1", 0.55), ("batch 4", None), ("validate", 0.5)):
-        rate_row(f"warm, {name}", warm[name], "bare preadv, one thread", warm["plain"], least)
-    return warm
+    warm = rates(works, size, 3 * options.repeats)
+    plain = warm.pop("plain")
+    for name, rate in warm.items():
+        least = {"batch 1": 0.7, "validate": 0.5}.get(name)
+        rate_row(f"warm, {name}", rate, "bare preadv, one thread", plain, least)
 
 
-def compare_peer(
-    peer: str, cache: Path, size: int, ours: dict[str, float], options: argparse.Namespace
-) -> None:
+class PeerError(Exception):
+    """Its arguments are a row's status and cause."""
+
+
+@contextlib.contextmanager
+def run_peer(
+    peer: str, cache: Path, options: argparse.Namespace
+) -> Iterator[Callable[[int, int], None]]:
+    """Give a function that has the peer read an epoch, at a batch size and a number of workers."""
+    with tempfile.TemporaryDirectory(dir=cache.parent) as folder, tempfile.TemporaryFile() as log:
+        command = [options.peer_python, Path(__file__).with_name("peer_readers.py"), peer, cache]
+        command += [folder, *(["--checkout", options.deepspec] if peer == "deepspec" else [])]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+        with subprocess.Popen(command, text=True, **pipes) as process:
+
+            def wait() -> None:
+                if not (answer := process.stdout.readline()):
+                    log.seek(0)
+                    raise PeerError("failed", log.read().decode().strip().rpartition("\n")[2])
+                if absent := json.loads(answer).get("absent"):
+                    raise PeerError("not run", absent)
+
+            def read_epoch(batch_size: int, workers: int) -> None:
+                print(batch_size, workers, file=process.stdin, flush=True)
+                wait()
+
+            wait()
+            yield read_epoch
+
+
+def compare_peer(peer: str, cache: Path, size: int, options: argparse.Namespace) -> None:
     name, is_deepspec = PEER_NAMES[peer], peer == "deepspec"
     if is_deepspec and not options.deepspec:
         return row(f"warm, {name}", "not run", "give --deepspec, a checkout of it")
-    cores = available_cores()
-    workers = {0, 1, 2, 4, min(cores, 16)} if is_deepspec else {0}
-    with tempfile.TemporaryDirectory(dir=cache.parent) as folder:
-        command = [options.peer_python, Path(__file__).with_name("peer_readers.py"), peer, cache]
-        command += [folder, "--workers", *workers]
-        if is_deepspec:
-            command += ["--checkout", options.deepspec]
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if result.returncode:
-        return row(f"warm, {name}", "failed", result.stderr.strip().rpartition("\n")[2])
-    found = json.loads(result.stdout.splitlines()[-1])
-    if "absent" in found:
-        return row(f"warm, {name}", "not run", found["absent"])
-    for batch_size, (seconds, best) in found.items():
-        batch, theirs = f"batch {batch_size}", size / 1e9 / seconds
-        label = f"{name}, {best} workers" + (" (its best)" if is_deepspec else "")
-        rate_row(f"warm, {batch}", ours[batch], label, theirs, 3 if is_deepspec else None)
+    tries_workers = is_deepspec and not options.quick
+    try:
+        with run_peer(peer, cache, options) as read_epoch:
+            for batch_size in (1,) if options.quick else (1, 4):
+                workers = best_workers(partial(read_epoch, batch_size)) if tries_workers else 0
+                works = {
+                    "ours": epoch(cache, batch_size),
+                    "theirs": partial(read_epoch, batch_size, workers),
+                }
+                warm = rates(works, size, options.repeats * (3 if is_deepspec else 1))
+                label = f"{name}, {workers} workers" + (" (its best)" if tries_workers else "")
+                least = 3.5 if is_deepspec else None
+                rate_row(f"warm, batch {batch_size}", warm["ours"], label, warm["theirs"], least)
+    except PeerError as error:
+        row(f"warm, {name}", *error.args)
+
+
+def best_workers(read_epoch: Callable[[int], None]) -> int:
+    def second_epoch(workers: int) -> float:
+        read_epoch(workers)
+        return seconds_of(partial(read_epoch, workers))
+
+    return min({0, 1, 2, 4, min(available_cores(), 16)}, key=second_epoch)
 
 
 def _cost(work: Work) -> tuple[float, float]:
@@ -193,6 +244,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("build"), help="On the disk to time.")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--open-samples", type=int, default=1_000_000)
+    parser.add_argument(
+        "--quick", action="store_true", help="Only warm batch 1, beside preadv and DeepSpec."
+    )
     options = parser.parse_args()
     lengths = synthetic.sample_lengths(options.data, options.model, options.limit)
     size = sum(lengths) * (len(synthetic.LAYERS) + 1) * synthetic.WIDTH * 2
@@ -204,11 +258,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder.absolute()) as folder:
         cache = synthetic.write_cache(Path(folder, "cache"), lengths)
         row("What", "speccache", "Baseline", "Ratio", "Target")
-        ours = compare_speeds(cache, size, options)
-        compare_opening(Path(folder), options.open_samples)
-        compare_memory(cache)
-        for peer in options.peers:
-            compare_peer(peer, cache, size, ours, options)
+        compare_speeds(cache, size, options)
+        for peer in ["deepspec"] if options.quick else options.peers:
+            compare_peer(peer, cache, size, options)
+        if not options.quick:
+            compare_opening(Path(folder), options.open_samples)
+            compare_memory(cache)
 
 
 if __name__ == "__main__":

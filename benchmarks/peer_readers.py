@@ -1,15 +1,14 @@
-"""Times a peer's own dataset and collator on a copy of a cache in that peer's format.
+"""Runs a peer's own dataset and collator on a copy of a cache in that peer's format.
 
-benchmarks/loading.py runs this in the Python that has the peers. It prints one JSON object.
+benchmarks/loading.py runs this in the Python that has the peers. It prints one JSON object when the
+copy is written. Then it reads an epoch for each input line, `BATCH_SIZE WORKERS`, and answers.
 """
 
 import argparse
 import json
 import os
-import statistics
 import struct
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -151,42 +150,34 @@ def _shuffled(dataset: Any, collate: Any) -> MakeLoader:
     )
 
 
-def epoch_seconds(loader: Any, steps: int, repeats: int) -> float:
-    """The median, after an epoch that starts the workers and warms the page cache."""
-    times = []
-    for _ in range(1 + repeats):
-        started = time.perf_counter()
-        if sum(1 for _ in loader) < steps:
-            raise RuntimeError("The loader left samples out.")
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[1:])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("cache")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--checkout", help="Import the peer from this folder.")
-    parser.add_argument("--workers", type=int, nargs="+", required=True)
     options = parser.parse_args()
+    # A peer's own messages must not pass for answers.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
     sys.path += [options.checkout] if options.checkout else []
     cache = speccache.Dataset(options.cache)
     try:
         make_loader = PEERS[options.peer](cache, options.folder)
     except ImportError as error:
-        print(json.dumps({"absent": str(error)}))
+        print(json.dumps({"absent": str(error)}), file=answers)
         return
     os.sync()
-    best = {}
-    for batch_size in (1, 4):
-        timings = []
-        for workers in options.workers:
+    print("{}", file=answers)
+    asked = loader = None
+    for line in sys.stdin:
+        batch_size, workers = map(int, line.split())
+        if line != asked:
             loader = make_loader(batch_size, num_workers=workers, persistent_workers=workers > 0)
-            steps = len(cache) // batch_size
-            timings.append((epoch_seconds(loader, steps, 1 if workers else 3), workers))
-        best[batch_size] = min(timings)
-    print(json.dumps(best))
+            asked = line
+        if sum(1 for _ in loader) < len(cache) // batch_size:
+            raise RuntimeError("The loader left samples out.")
+        print("{}", file=answers)
 
 
 if __name__ == "__main__":
