@@ -23,6 +23,7 @@ from stand_in import TOKEN_BYTES, StandIn
 import speccache
 from speccache.capturing.run import produce
 from speccache.format import paths
+from speccache.reporting import format_shares
 from speccache.storage import local
 
 GPU_RATE, HOST_CORES = 2.1e9, 4
@@ -33,6 +34,8 @@ class Run(NamedTuple):
     seconds: float
     cpu_seconds: float
     stored_bytes: int
+    #: Where the Writer says that the time went.
+    shares: str
 
 
 def write(folder: Path, producer: StandIn, codec: str, forwards: int, per_shard: int) -> Run:
@@ -45,7 +48,8 @@ def write(folder: Path, producer: StandIn, codec: str, forwards: int, per_shard:
         produce(producer, writer, speccache.Reporter())
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     shutil.rmtree(folder)
-    return Run(wall, cpu, sum(shard.bytes for shard in writer.manifest.shards))
+    stored = sum(shard.bytes for shard in writer.manifest.shards)
+    return Run(wall, cpu, stored, format_shares(writer._timeline.seconds()))
 
 
 def zstd_seconds(producer: StandIn) -> float:
@@ -102,7 +106,8 @@ def idle_share(scratch: Path, shards: int, forward_seconds: float) -> None:
     print(
         f"{shards} raw shards of {1024 * TOKEN_BYTES / 1e6:.0f} MB, each computed in "
         f"{forward_seconds} s and published in twice that: the producer idles "
-        f"{1 - shards * forward_seconds / run.seconds:.1%} of the time (the target is 10%)"
+        f"{1 - shards * forward_seconds / run.seconds:.1%} of the time (the target is 10%). "
+        f"The Writer reports {run.shares}."
     )
 
 

@@ -6,6 +6,7 @@ finished shard publishes it. A failure in one stage lets the later stages finish
 """
 
 import dataclasses
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -54,6 +55,9 @@ class ShardSink:
         self._reporter = reporter
         self._cached = cached
         self._rejected = 0
+        self._on_failure = on_failure
+        # Encoders that ran far ahead of the file would fill fresh memory with blocks.
+        self._encoder_turns = threading.Semaphore(2 * threads + 2)
         #: The shard of the caller's samples, and the one whose file is open.
         self._shard: ShardWriter
         self._open_shard: ShardWriter | None = None
@@ -61,7 +65,7 @@ class ShardSink:
         self.storing = Stopwatch()
         self._workers = ThreadPool(threads, "speccache-encoder")
         self._publisher = Publisher(staged_shards, hooks, partial(log.count, shards=1), on_failure)
-        self._file_queue = BackgroundQueue("speccache-writer", on_failure)
+        self._file_queue = BackgroundQueue("speccache-writer", self._fail_file)
         try:
             self._sample_queue = BackgroundQueue("speccache-dispatcher", on_failure)
         except BaseException:
@@ -120,7 +124,7 @@ class ShardSink:
 
     def close(self) -> None:
         """Drop the shard that is not finished and, after a second Ctrl-C, what is still queued."""
-        self._sample_queue.stop()
+        self._stop_dispatching()
         self._file_queue.stop()
         self._workers.shutdown(cancel_futures=True)
         if self._open_shard is not None:
@@ -129,7 +133,13 @@ class ShardSink:
     def _dispatch(self, shard: ShardWriter, checked: Callable[[], Sample | Reject]) -> None:
         sample = checked()
         if isinstance(sample, Sample):
+            # A wait behind quantised samples would keep the next forward's states on the GPU.
+            takes_turn = isinstance(shard, CodedShardWriter) and not sample.quantised
+            if takes_turn:
+                self._encoder_turns.acquire()
             self._file_queue.submit(partial(self._append, shard.prepare(sample)))
+            if takes_turn:
+                self._file_queue.submit(self._encoder_turns.release)
             self._limit.accept()
             return
         self._file_queue.submit(partial(shard.reject, sample))
@@ -138,6 +148,14 @@ class ShardSink:
         if self._rejected <= _WARNED_REJECTS:
             self._reporter.warn(f"Rejected sample {sample}")
         stop_if_hopeless(self._limit, self._plan)
+
+    def _fail_file(self, error: BaseException) -> None:
+        self._on_failure(error)
+        self._stop_dispatching()
+
+    def _stop_dispatching(self) -> None:
+        self._sample_queue.stop()
+        self._encoder_turns.release()
 
     def _open(self, shard: ShardWriter, input_rejects: list[Reject]) -> None:
         self._publisher.await_room()

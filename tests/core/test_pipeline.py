@@ -166,6 +166,23 @@ def test_a_failure_in_any_stage_wakes_the_producer_and_keeps_earlier_shards(tmp_
     assert files_of(tmp_path / "cache") == files_of(tmp_path / "plain")
 
 
+def test_encoders_stay_near_a_stalled_file_and_its_failure_frees_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "rank_cores", lambda ranks: 1)
+    checked, is_fifth, prepared = itertools.count(1), threading.Event(), []
+
+    def stall_and_fail(*arguments):
+        is_fifth.wait(60)
+        raise OSError(errno.EIO, f"{len(prepared)} samples were ahead")
+
+    before(
+        monkeypatch, shard_sink.ShardSink, "check", lambda *a: next(checked) == 5 and is_fifth.set()
+    )
+    before(monkeypatch, coded_shard.CodedShardWriter, "prepare", lambda *a: prepared.append(1))
+    before(monkeypatch, shard_writer.ShardWriter, "open", stall_and_fail)
+    with pytest.raises(CaptureError, match="4 samples were ahead"):
+        write_cache(tmp_path, PROMPTS, codec="lossless")
+
+
 def test_ctrl_c_publishes_the_complete_shards_that_are_still_queued(tmp_path, monkeypatch):
     release = threading.Event()
     before(monkeypatch, shard_sink.ShardSink, "check", lambda *a: release.wait(60))
