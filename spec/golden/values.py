@@ -76,6 +76,15 @@ def coded_sample(number: int) -> dict[str, Array]:
     }
 
 
+DRAFT_CODEC = "compact:aux=30%,last=0.2%,unsupervised=5%"
+
+
+def draft_sample(number: int) -> dict[str, Array]:
+    """The same, with longer runs of tokens that are not supervised."""
+    found = coded_sample(number)
+    return found | {"loss_mask": np.arange(len(found["input_ids"])) % 16 >= 8}
+
+
 # A merged cache has a plan for each codec, and each plan two samples: numbers 0 to 7.
 
 MERGED_CODECS = ["raw", "lossless", "int8", "compact"]

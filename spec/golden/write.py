@@ -85,7 +85,8 @@ def write(folder: str | Path) -> speccache.Manifest:
 
 def write_coded(folder: str | Path, codec: str) -> speccache.Manifest:
     fields = every_field((values.CODED_WIDTH,), values.CODED_LAYERS)
-    samples = {name: values.coded_sample(n) for n, (name, _, _) in enumerate(values.CODED_SAMPLES)}
+    make = values.draft_sample if codec == values.DRAFT_CODEC else values.coded_sample
+    samples = {name: make(n) for n, (name, _, _) in enumerate(values.CODED_SAMPLES)}
     prompts = [
         Prompt(name, samples[name]["input_ids"], samples[name]["loss_mask"], source=source)
         for name, source, _ in values.CODED_SAMPLES

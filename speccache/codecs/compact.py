@@ -10,29 +10,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import compact_v1, quantise_loops, scale_loops, sections, symbol_loops
+from speccache.codecs import (
+    buffers,
+    compact_v1,
+    huffman,
+    quantise_loops,
+    scale_loops,
+    sections,
+    symbol_loops,
+)
 from speccache.codecs.precision import RUNS, Precision
-from speccache.codecs.rows import row_errors
-from speccache.codecs.scale_loops import DTYPES, WORDS
+from speccache.codecs.quantise_loops import FLAT, MOST_LEVEL, MOST_VALUES
+from speccache.codecs.row_errors import row_errors
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockError, BlockReader, plain
 from speccache.codecs.stages import EncodedBlock, Quantised
-from speccache.codecs.symbol_loops import (
-    CLASS,
-    DISTANCE,
-    FIRST_PAIRED,
-    MULTIPLIER,
-    PLANES,
-    STEP,
-    WEIGHT,
-)
+from speccache.codecs.symbol_loops import CLASS, DISTANCE, MULTIPLIER, PLANES, STEP, WEIGHT, pitch
+from speccache.codecs.words import WORDS
 from speccache.format.codec import Codec
 from speccache.format.fields import Column, Field
+from speccache.format.hashing import Bytes
 from speccache.format.limits import MAX_CODED_CHUNK_TOKENS
+from speccache.format.values import to_float32
 
 # No block of the first version starts with this, since it would be the size of a section.
 _MARK = b"\xff\xff\xff\xff"
-# A Huffman code of its own pays for this many symbols.
+# A Huffman code of its own pays for this many symbols, if they are a quarter of the block's.
 _LEAST_GROUP = 12_000
 
 
@@ -47,6 +50,7 @@ class _Base(NamedTuple):
 
 class CompactChunk(NamedTuple):
     dtype: str
+    #: With padded rows.
     levels: NDArray[np.int16]
     #: The planes of the rows' steps.
     steps: NDArray[np.uint8]
@@ -55,16 +59,18 @@ class CompactChunk(NamedTuple):
     @staticmethod
     def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "CompactChunk":
         width = field.shape[0]
-        below = base.levels if isinstance(base, CompactChunk) else _zeros(width)[:tokens]
-        levels = np.empty((tokens, width), np.int16)
-        read = _read_levels if block.skip(_MARK) else compact_v1.read_levels
-        steps = read(block, below, levels)
+        below = base.levels if isinstance(base, CompactChunk) else _zeros(tokens, width)
+        levels = np.empty_like(below)
+        if block.skip(_MARK):
+            steps = _read_levels(block, below, levels)
+        else:
+            steps = compact_v1.read_levels(block, width, below, levels)
         exact = Scattered.parse(block, field.storage_dtype.type, tokens * width)
         return CompactChunk(field.dtype, levels, steps, exact)
 
     def write(self, first: int, out: NDArray[Any]) -> None:
         scale, words = scale_loops.scale_levels[self.dtype], out.view(WORDS[self.dtype])
-        scale(self.levels, self.steps, DTYPES[self.dtype], first, words)
+        scale(self.levels, self.steps, first, words)
         self.exact.put(first, out.view(np.uint16))
 
 
@@ -74,17 +80,16 @@ def encode(
     """Encode a chunk on the host, and overwrite `values` with what a reader will get."""
     field = column.field
     if codec.version == 1:
-        data = compact_v1.encode(field, values, codec.error_of(field.name), base and base.levels)
-        chunk, given = (
-            CompactChunk.parse(field, len(values), BlockReader(data), base),
-            values.copy(),
-        )
+        below = base and np.ascontiguousarray(base.levels[:, : field.width])
+        block = compact_v1.encode(field, values, codec.error_of(field.name), below)
+        chunk = CompactChunk.parse(field, len(values), BlockReader(block), base)
+        given = values.copy()
         chunk.write(0, values)
-        return EncodedBlock(data, row_errors(field, given, values), chunk)
+        return EncodedBlock(block, row_errors(field, given, values), chunk)
     data, chunk, base = _encode(Precision.of(codec, field), field, values, base, loss_mask)
     errors, words = np.empty(len(values)), values.view(WORDS[field.dtype])
     scale_loops.replace_values[field.dtype](
-        chunk.levels, chunk.steps, DTYPES[field.dtype], chunk.exact.positions, words, errors
+        chunk.levels, chunk.steps, chunk.exact.positions, words, errors
     )
     return EncodedBlock(data, errors, base)
 
@@ -99,25 +104,23 @@ def pack(
         for name in ("steps", "multipliers", "distances", "weights", "codes", "errors")
     )
     gain, gain_multiplier = arrays["gains"][slot, chunk.number].tolist()
-    multipliers = np.append(
-        [gain_multiplier, Precision.of(codec, field).mean_multiplier], multipliers
-    )
-    rows = _describe_rows(multipliers, steps, distances.T, weights.T)
-    codes = np.concatenate([arrays["channels"][slot, chunk.number], narrow])
+    first = [gain_multiplier, Precision.of(codec, field).mean_multiplier]
+    rows = _describe_rows(np.append(first, multipliers), steps, distances.T, weights.T)
+    codes = np.empty((tokens + 2, pitch(width)), np.int16)
+    codes[:2, :width], codes[2:, :width] = arrays["channels"][slot, chunk.number], narrow
+    codes[:, width:] = 0
+    start = (slot * arrays["steps"].shape[1] + chunk.rows.start) * width
 
     def listed(name: str) -> Scattered:
-        positions, start = (
-            arrays[f"{name}_at"],
-            (slot * arrays["steps"].shape[1] + chunk.rows.start) * width,
-        )
+        positions = arrays[f"{name}_at"]
         span = slice(*positions.searchsorted(np.array([start, start + out.size], positions.dtype)))
         return Scattered(positions[span].astype(np.int64) - start, arrays[name][span])
 
     if "large" in arrays:
         large = listed("large")
-        codes[2:].reshape(-1)[large.positions] = large.values
-    levels, exact = np.empty((tokens, width), np.int16), listed("exact")
-    below = _zeros(width)[:tokens] if base is None else base
+        codes[2:][divmod(large.positions, width)] = large.values
+    levels, exact = np.empty_like(codes[2:]), listed("exact")
+    below = _zeros(tokens, width) if base is None else base
     symbol_loops.predict_levels(codes, rows, gain, below, levels)
     CompactChunk(field.dtype, levels, _steps(rows), exact).write(0, out)
     return EncodedBlock(_block(rows, gain, codes, exact), errors, levels)
@@ -129,23 +132,23 @@ def _encode(
     values: NDArray[Any],
     base: _Base | None,
     loss_mask: NDArray[Any],
-) -> tuple[bytes, CompactChunk, _Base]:
+) -> tuple[Bytes, CompactChunk, _Base]:
     tokens, width = values.shape
-    zeros = _zeros(width)[:tokens]
-    base = base or _Base(zeros, np.zeros((3, width), np.int32), zeros)
+    zeros = _zeros(tokens, width)
+    base = base or _Base(zeros, np.zeros((3, pitch(width)), np.int32), zeros)
     multipliers = np.empty(tokens + 2, np.uint8)
     multipliers[1], multipliers[2:] = precision.mean_multiplier, precision.multipliers(loss_mask)
 
-    steps, levels = np.empty(tokens, np.float32), np.empty((tokens, width), np.int16)
-    positions = np.empty(values.size, np.int64)
-    words, dtype, step = values.view(np.uint16), DTYPES[field.dtype], np.array([precision.step])
-    count = quantise_loops.round_rows(words, dtype, step, steps, multipliers[2:], levels, positions)
-    exact = Scattered(positions[:count], values.reshape(-1)[positions[:count]])
+    steps, levels = np.empty(tokens, np.float32), np.empty_like(zeros)
+    words, unusual = values.view(WORDS[field.dtype]), np.empty(tokens, np.uint8)
+    settings = np.array([precision.step, MOST_VALUES[field.dtype]])
+    quantise_loops.round_rows[field.dtype](words, settings, steps, multipliers[2:], levels, unusual)
+    exact = _take_exact(field, values, steps, unusual, levels)
 
-    sums, codes = np.empty((3, width), np.int32), np.empty((tokens + 2, width), np.int16)
+    sums, codes = np.zeros_like(base.sums), np.empty((tokens + 2, pitch(width)), np.int16)
     quantise_loops.sum_channels(levels, base.levels, sums)
     coarse = precision.multiplier > 1
-    gain = quantise_loops.fit_channels(sums, base.sums, tokens, coarse, multipliers, codes)
+    gain = quantise_loops.fit_channels(sums, base.sums, tokens, width, coarse, multipliers, codes)
     channels = codes[:2] * multipliers[:2, None]
     channels[0] += gain
 
@@ -153,13 +156,35 @@ def _encode(
     run = -(-tokens // RUNS) if precision.in_runs else 1
     quantise_loops.choose_references(levels, base.levels, channels, run, distances, weights)
 
-    decoded = levels.copy() if precision.in_runs else levels
+    decoded = np.empty_like(levels if precision.in_runs else levels[:0])
     quantise_loops.code_rows(
         levels, base.decoded, channels, multipliers[2:], distances, weights, codes[2:], decoded
     )
+    decoded = decoded if precision.in_runs else levels
     rows = _describe_rows(multipliers, steps, distances, weights)
     chunk = CompactChunk(field.dtype, decoded, _steps(rows), exact)
     return _block(rows, gain, codes, exact), chunk, _Base(levels, sums, decoded)
+
+
+def _take_exact(
+    field: Field,
+    values: NDArray[Any],
+    steps: NDArray[np.float32],
+    unusual: NDArray[np.uint8],
+    levels: NDArray[np.int16],
+) -> Scattered:
+    """List the values that cannot be rounded safely, and set their levels to 0."""
+    (rows,) = unusual.nonzero()
+    if not len(rows):
+        return Scattered(rows, values[0, :0])
+    given = to_float32(field, values[rows])
+    exact = np.abs(given) > np.minimum(steps[rows, None] * MOST_LEVEL, MOST_VALUES[field.dtype])
+    levels[rows, : values.shape[1]] *= ~exact
+    (flat,) = (unusual[rows] & FLAT).nonzero()
+    exact[flat, given[flat].argmin(1)] = exact[flat, given[flat].argmax(1)] = True
+    numbers, channels = exact.nonzero()
+    positions = rows[numbers] * values.shape[1] + channels
+    return Scattered(positions, values.reshape(-1)[positions])
 
 
 def _describe_rows(
@@ -175,36 +200,29 @@ def _describe_rows(
     return rows
 
 
-def _block(rows: NDArray[np.uint8], gain: int, codes: NDArray[np.int16], exact: Scattered) -> bytes:
+def _block(rows: NDArray[np.uint8], gain: int, codes: NDArray[np.int16], exact: Scattered) -> Bytes:
     """Entropy-code a quantised chunk. The classes in `rows` are chosen here."""
     symbol_loops.classify_rows(codes, rows[CLASS])
     places = np.empty(len(codes), np.int64)
-    symbol_bytes, low_bytes = symbol_loops.place_rows(rows, codes.shape[1], places)
+    symbol_bytes, low_bytes = symbol_loops.place_rows(rows, codes.shape[1] // 8, places)
     symbols, lows = np.empty(symbol_bytes, np.uint8), np.empty(low_bytes, np.uint8)
     escapes = np.empty(3 * codes.size, np.int8)
     count = symbol_loops.pack_rows(codes, rows[CLASS], places, symbols, lows, escapes)
     groups = [*_group(symbols, rows[CLASS]), escapes[:count]]
     head = [_MARK, gain.to_bytes(1, "little", signed=True), count.to_bytes(4, "little")]
     listed = np.append(len(exact.positions), exact.positions).astype(np.uint32)
-    return b"".join(
-        [
-            *head,
-            sections.pack([rows]),
-            sections.pack(groups),
-            lows.data,
-            plain(listed, exact.values),
-        ]
-    )
+    end = [lows.data, plain(listed, exact.values)]
+    return buffers.join([*head, sections.pack([rows]), *huffman.pieces(groups), *end])
 
 
 def _group(symbols: NDArray[np.uint8], classes: NDArray[np.uint8]) -> list[NDArray[Any]]:
     """Cut the symbols where a new Huffman code is worth its bytes and a decoder's time."""
     # Table 0 has the rows of zeros, and a row has twice the bytes from the first paired one on.
-    shares = np.bincount(classes >> 3).tolist()
-    shares[0], shares[FIRST_PAIRED:] = 0, [2 * rows for rows in shares[FIRST_PAIRED:]]
+    shares, paired = np.bincount(classes >> 3).tolist(), symbol_loops.FIRST_PAIRED
+    shares[0], shares[paired:] = 0, [2 * rows for rows in shares[paired:]]
     groups, start, end, unit = [], 0, 0, len(symbols) // max(sum(shares), 1)
     for table, share in enumerate(shares):
-        least = _LEAST_GROUP // 10 if table == FIRST_PAIRED else _LEAST_GROUP
+        least = max(_LEAST_GROUP, len(symbols) // 4) // (10 if table == paired else 1)
         if min(end - start, len(symbols) - end) >= least:
             groups.append(symbols[start:end])
             start = end
@@ -218,7 +236,7 @@ def _read_levels(
     tokens, width = levels.shape
     gain, escape_bytes = int.from_bytes(block.take(1), "little", signed=True), block.count()
     rows, places = block.section(PLANES, tokens + 2), np.empty(tokens + 2, np.int64)
-    symbol_bytes, low_bytes = symbol_loops.place_rows(rows, width, places)
+    symbol_bytes, low_bytes = symbol_loops.place_rows(rows, width // 8, places)
     if symbol_bytes < 0:
         raise BlockError("refers to a row before its chunk")
     if escape_bytes > 12 * symbol_bytes:
@@ -236,7 +254,11 @@ def _steps(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return rows[STEP : STEP + 2, 2:].flatten()
 
 
+def _zeros(tokens: int, width: int) -> NDArray[np.int16]:
+    """Return the base of a column that has none."""
+    return _most_zeros(width)[:tokens]
+
+
 @functools.lru_cache(4)
-def _zeros(width: int) -> NDArray[np.int16]:
-    """The base of a column that has none."""
-    return np.zeros((MAX_CODED_CHUNK_TOKENS, width), np.int16)
+def _most_zeros(width: int) -> NDArray[np.int16]:
+    return np.zeros((MAX_CODED_CHUNK_TOKENS, pitch(width)), np.int16)

@@ -50,8 +50,7 @@ def quantise(
     """Return the arrays that `compact.pack` takes."""
     slots, tokens, width = states.shape
     precisions = [Precision.of(codec, column.field) for column in columns]
-    loss_mask = np.ones(tokens, np.uint8) if chunks.loss_mask is None else chunks.loss_mask
-    masks = np.split(loss_mask, chunks.starts[1:])
+    masks = np.split(chunks.loss_mask, chunks.starts[1:])
     multipliers = np.concatenate([p.multipliers(mask) for p in precisions for mask in masks])
     ratios = np.repeat([precision.step for precision in precisions], tokens)
     batch = max(1, _BATCH_VALUES // width)
@@ -107,9 +106,9 @@ def _list(values: Tensor, chosen: Tensor, values_per_entry: int) -> tuple[Tensor
 def _round_rows(given: Tensor, step_per_scale: Tensor, multipliers: Tensor) -> _Rounded:
     values = given.float()
     sizes = values.abs()
-    typical = _typical(sizes.view(torch.int16)[:, 1::2])
+    typical = _typical(sizes.view(torch.int16)[:, 1 : 2 * loops.TYPICAL_CHANNELS : 2])
     squares = (values * (typical.reciprocal() * 8)).square_()
-    squares = squares.where(squares <= loops.MOST_SQUARE, 0).add_(0.5).int().sum(1).double()
+    squares = squares.where(squares < loops.MOST_SQUARE, 0).round_().int().sum(1).double()
     scales = (squares * (1 / (64 * given.shape[1]))).sqrt_().clamp_(max=loops.MOST_OVER_TYPICAL)
     scales *= typical[:, 0]
     scales = scales.where((scales >= loops.LEAST_SCALE) & (scales <= loops.MOST_SCALE), 0)
@@ -117,12 +116,13 @@ def _round_rows(given: Tensor, step_per_scale: Tensor, multipliers: Tensor) -> _
     steps = (bits + loops.STEP_HALF).bitwise_and_(loops.STEP_MASK).view(torch.float32)
     inverses = steps.reciprocal().where(steps > 0, 0)
 
-    most = loops.MOST_FLOAT16 if given.dtype == torch.float16 else torch.inf
+    most = loops.MOST_VALUES[str(given.dtype).removeprefix("torch.")]
     exact = sizes > (steps * loops.MOST_LEVEL).clamp_(max=most)[:, None]
     levels = values.masked_fill(exact, 0).mul_(inverses[:, None]).round_().short()
-    low, high = torch.aminmax(values, dim=1)
+    ends = torch.aminmax(values, dim=1)
+    low, high = ((end.view(torch.int32) & -0x10000).view(torch.float32) for end in ends)
     flat = high - low < torch.maximum(high, -low) * 0.5
-    safe = ((high - low) * 0.5).clamp_(max=most * 0.5) * inverses
+    safe = (high - low).clamp_(max=most) * 0.5 * inverses
     # NaN, in a row that will be rejected or has no step, gives 1.
     multipliers = torch.minimum(safe, multipliers).where(safe >= 1, 1).to(torch.uint8)
     return _Rounded(steps, multipliers, levels, exact, flat)

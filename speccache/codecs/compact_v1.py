@@ -5,23 +5,79 @@ run, and the release that began them still reads them.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import decode_loops, encode_loops
-from speccache.codecs.encode_loops import REFERENCES
-from speccache.codecs.rows import ScaledRows, reciprocal, to_bfloat16
+from speccache.codecs import compact_v1_loops as loops
+from speccache.codecs.compact_v1_loops import REFERENCES
 from speccache.codecs.scattered import Scattered, pack_list
 from speccache.codecs.sections import BlockError, BlockReader, byte_planes, pack
 from speccache.format.fields import Field
+from speccache.format.values import to_float32
 
 _MOST_LEVEL = 8191
 # Over fewer rows, the channels' means, or their own gains, cost more than they save.
 _LEAST_ROWS_FOR_MEANS, _LEAST_ROWS_FOR_GAINS = 8, 24
 # A Huffman code of its own pays for this many values.
 _LEAST_GROUP = 12_000
+# A few huge values would set a row's scale and drown the rest, so it stops at this many times
+# the row's typical size.
+_MOST_OVER_TYPICAL = 4
+# Within these scales no product is subnormal, which some machines would flush to zero.
+_LEAST_SCALE, _MOST_SCALE = 2.0**-60, 2.0**60
+# Rounding could take a larger float16 to infinity.
+_MOST_FLOAT16 = 2.0**15
+
+
+@dataclass(frozen=True)
+class _ScaledRows:
+    """A chunk on its way into a lossy block."""
+
+    stored: NDArray[Any]
+    #: As float32, with 0 in place of what is exact.
+    values: NDArray[np.float32]
+    #: Each row's root mean square, but for its outliers. It is 0 where nothing is left to code.
+    scales: NDArray[np.float32]
+    exact: NDArray[np.bool_]
+
+    @staticmethod
+    def measure(field: Field, stored: NDArray[Any], most: float) -> "_ScaledRows":
+        """Mark as exact what is over `most` times its row's scale, or cannot be rounded safely."""
+        values = to_float32(field, stored)
+        sizes = np.empty((3, len(values)))
+        loops.measure_rows(values, sizes)
+        scales = np.minimum(sizes[1], _MOST_OVER_TYPICAL * sizes[2])
+        scales[(scales < _LEAST_SCALE) | (scales > _MOST_SCALE)] = 0
+        limits = np.minimum(most * scales, _MOST_FLOAT16 if field.dtype == "float16" else np.inf)
+        high, low = values.max(1).astype(np.float64), values.min(1).astype(np.float64)
+        peaks = np.maximum(high, -low)
+        exact = np.zeros(values.shape, np.bool_)
+        over = np.flatnonzero(peaks > limits)
+        exact[over] = np.abs(values[over]) > limits[over, None]
+        # No cache may hold a row of one value, so a flat row keeps its two extremes.
+        flat = np.flatnonzero(high - low < peaks / 2)
+        exact[flat, values[flat].argmax(1)] = exact[flat, values[flat].argmin(1)] = True
+        if len(over) or len(flat):
+            values[exact] = 0
+        return _ScaledRows(stored, values, scales.astype(np.float32), exact)
+
+    def exact_list(self) -> bytes:
+        return pack_list(self.stored, self.exact)
+
+
+def _to_bfloat16(values: NDArray[Any]) -> tuple[NDArray[np.uint16], NDArray[np.float32]]:
+    """Round away from zero, and return the bits and their values."""
+    bits = (values.astype(np.float32).view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
+    return (bits >> 16).astype(np.uint16), bits.view(np.float32)
+
+
+def _reciprocal(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """With 0 for 0."""
+    inverse: NDArray[np.float32] = np.divide(1, values, out=np.zeros_like(values), where=values > 0)
+    return inverse
 
 
 def encode(
@@ -30,9 +86,9 @@ def encode(
     """`base` has the levels of the same tokens in the column before."""
     # Rounding errs by the step over the root of 12.
     step = error * math.sqrt(12)
-    rows = ScaledRows.measure(field, values, _MOST_LEVEL * step)
-    step_bits, steps = to_bfloat16(rows.scales * step)
-    levels = np.rint(rows.values * reciprocal(steps)[:, None]).astype(np.int16)
+    rows = _ScaledRows.measure(field, values, _MOST_LEVEL * step)
+    step_bits, steps = _to_bfloat16(rows.scales * step)
+    levels = np.rint(rows.values * _reciprocal(steps)[:, None]).astype(np.int16)
     base = np.zeros_like(levels) if base is None else base
 
     tokens = len(levels)
@@ -41,7 +97,7 @@ def encode(
     deviations = levels - means - ((base * gains + 8) >> 4)
     distances = np.zeros((REFERENCES, tokens), np.uint8)
     weights = np.zeros((REFERENCES, tokens), np.int8)
-    encode_loops.refer_to_rows(deviations, distances, weights, residuals[2:])
+    loops.refer_to_rows(deviations, distances, weights, residuals[2:])
 
     codes = residuals.astype(np.int8)
     too_large = codes != residuals
@@ -65,7 +121,7 @@ def _fit_channels(levels: NDArray[np.int16], base: NDArray[np.int16]) -> NDArray
     """Return each channel's gain on the base, in sixteenths, and its mean after that."""
     tokens = len(levels)
     sums = np.zeros((4, levels.shape[1]))
-    encode_loops.sum_channels(levels, base, sums)
+    loops.sum_channels(levels, base, sums)
     y, x = sums[:2] / tokens if tokens >= _LEAST_ROWS_FOR_MEANS else np.zeros_like(sums[:2])
     covariance, variance = sums[2] / tokens - x * y, sums[3] / tokens - x * x + 1
     slopes = np.full_like(x, np.median(covariance / variance))
@@ -95,17 +151,17 @@ def _group(codes: NDArray[np.int8], classes: NDArray[np.uint8]) -> list[NDArray[
 
 
 def read_levels(
-    block: BlockReader, base: NDArray[np.int16], levels: NDArray[np.int16]
+    block: BlockReader, width: int, base: NDArray[np.int16], levels: NDArray[np.int16]
 ) -> NDArray[np.uint8]:
     """Fill `levels`, and return bytes that start with the planes of the steps."""
-    tokens, width = levels.shape
+    tokens = len(levels)
     side = block.section(1, (3 + 2 * REFERENCES) * tokens + 2)[0]
     offsets = np.empty(tokens + 2, np.int64)
-    coded = decode_loops.place_rows(side, offsets)
+    coded = loops.place_rows(side, offsets)
     if coded < 0:
         raise BlockError("refers to a row before its chunk")
     codes = block.section(coded, width).view(np.int8)
     extras = Scattered.parse(block, np.int16, (tokens + 2) * width)
-    decode_loops.predict_levels(side, offsets, codes, *extras, base, levels)
+    loops.predict_levels(side, offsets, codes, *extras, base, levels)
     steps: NDArray[np.uint8] = side
     return steps

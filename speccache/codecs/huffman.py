@@ -30,6 +30,8 @@ _MOST_OVERHEAD = 256
 _SAMPLE, _RUN = 1 << 14, 32
 # The others are scanned for rare values in pieces of this size.
 _SCAN = 512
+# Bytes of this many values are not scanned.
+_LEAST_WIDE = 128
 
 # A code is described by its weights, which are under an FSE code of 64 states. With these shares
 # of the states, the weights of any code fit in the 127 bytes that they may take.
@@ -70,14 +72,16 @@ def pack(groups: Sequence[Array]) -> Bytes:
 def pieces(groups: Sequence[Array]) -> list[Bytes]:
     """Return a section of these arrays, to be joined. Each gets a Huffman code of its own."""
     size = sum(group.nbytes for group in groups)
-    if size < _LEAST_BYTES * max(1, len(groups)):
+    # A small group's code takes little time, and its runs would save few bytes.
+    large = [16 * group.nbytes > size for group in groups if group.size]
+    if size < _LEAST_BYTES * max(1, sum(large)):
         return [sections.pack(groups)]
     plain = [as_bytes(group) for group in groups if group.size]
     symbols = [np.frombuffer(group, np.uint8) for group in plain]
     counts = np.zeros((len(plain), 256), np.int64)
     estimate = sum(map(_sample, symbols, counts))
     # A Huffman code spends at least a bit on a byte, so matches do better on long runs.
-    if (2 * counts.max(1) >= counts.sum(1)).any():
+    if (2 * counts.max(1) >= counts.sum(1))[large].any():
         return [sections.pack(groups)]
     if not sections.is_worth_packing(size, estimate):
         return sections.with_size(plain)
@@ -121,9 +125,16 @@ def _put(out: Array, at: Any, value: Any, size: int) -> None:
 @subroutine
 def _find_rare(data: Array, counts: Array) -> None:
     """Give a count to every byte that occurs. Few lie outside the run around the commonest."""
-    low = span = np.int64(0)
+    low = span = seen = sampled = np.int64(0)
     for symbol in range(256):
         low = symbol if counts[symbol] > counts[low] else low
+        seen, sampled = seen + (counts[symbol] > 0), sampled + counts[symbol]
+    # A description needs three values. A wide, flat code loses little by having all of them.
+    is_wide = seen >= _LEAST_WIDE and 8 * counts[low] < sampled and len(data) > 4 * _SAMPLE
+    for symbol in range(256 if is_wide else 3 if seen < 3 else 0):
+        counts[symbol] = max(counts[symbol], 1)
+    if is_wide:
+        return
     while span < 255 and counts[low - 1 & 255]:
         low, span = low - 1, span + 1
     while span < 255 and counts[low + span + 1 & 255]:
@@ -141,31 +152,37 @@ def _find_rare(data: Array, counts: Array) -> None:
 @subroutine
 def _code_lengths(counts: Array, lengths: Array) -> int:
     """Build Huffman trees, with the rarest counts raised until one is shallow enough."""
-    sizes, nodes = np.empty(256, np.int64), np.empty(256, np.int64)
-    parents = np.empty(512, np.int64)
-    least, longest = 1, _MOST_BITS + 1
+    # The leaves, by rising count. Raising the rarest keeps their order.
+    keys, leaves = np.empty(256, np.int64), 0
+    for symbol in range(256):
+        lengths[symbol], key, at = 0, counts[symbol] << 8 | symbol, leaves
+        if counts[symbol]:
+            while at and keys[at - 1] > key:
+                keys[at], at = keys[at - 1], at - 1
+            keys[at], leaves = key, leaves + 1
+    sizes, parents = np.empty(512, np.int64), np.empty(512, np.int64)
+    least, longest, root = 1, _MOST_BITS + 1, 2 * leaves - 2
     while longest > _MOST_BITS:
-        left = 0
-        for symbol in range(256):
-            parents[symbol] = 0
-            if counts[symbol]:
-                sizes[left], nodes[left], left = max(counts[symbol], least), symbol, left + 1
-        for parent in range(256, 255 + left):
-            size = parents[parent] = 0
+        for n in range(leaves):
+            sizes[n] = max(keys[n] >> 8, least)
+        # Inner nodes arise in the order of their sizes too, so the least is first in either queue.
+        leaf, inner = 0, leaves
+        for parent in range(leaves, root + 1):
+            sizes[parent] = 0
             for _ in range(2):
-                best = 0
-                for n in range(left):
-                    best = n if sizes[n] < sizes[best] else best
-                size, parents[nodes[best]], left = size + sizes[best], parent, left - 1
-                sizes[best], nodes[best] = sizes[left], nodes[left]
-            sizes[left], nodes[left], left = size, parent, left + 1
-        longest = 0
-        for symbol in range(256):
-            length, node = 0, symbol
-            while parents[node]:
-                length, node = length + 1, parents[node]
-            lengths[symbol], longest = length, max(longest, length)
-        least = max(2 * least, sizes[0] >> _MOST_BITS + 1)
+                if leaf < leaves and (inner == parent or sizes[leaf] <= sizes[inner]):
+                    child, leaf = leaf, leaf + 1
+                else:
+                    child, inner = inner, inner + 1
+                sizes[parent], parents[child] = sizes[parent] + sizes[child], parent
+        least = max(least + 1 + (least >> 2), sizes[root] >> _MOST_BITS + 1)
+        # From here on, `sizes` holds depths.
+        sizes[root] = longest = 0
+        for node in range(root - 1, -1, -1):
+            sizes[node] = sizes[parents[node]] + 1
+            longest = max(longest, sizes[node])
+    for n in range(leaves):
+        lengths[keys[n] & 255] = sizes[n]
     return longest
 
 
@@ -230,7 +247,7 @@ def _write_stream(data: Array, codes: Array, pairs: Array, out: Array, start: in
 
 @kernel(array("uint8"), array("int64", writable=True), INTEGER, array("uint8", writable=True))
 def _write_blocks(data: Array, counts: Array, ends_frame: bool, out: Array) -> int:
-    """Write blocks under one code, and return their size. `data` has three values or more."""
+    """Write blocks under one code, and return their size."""
     _find_rare(data, counts)
     lengths, codes = np.empty(256, np.int64), np.zeros(256, np.uint32)
     longest, code = _code_lengths(counts, lengths), 0

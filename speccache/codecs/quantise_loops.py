@@ -1,7 +1,8 @@
 """`compact`'s first stage on the host: from values to levels, predictions and codes.
 
-`compact_device.py` is the same in torch, and gives the same numbers. So every sum here is of
-integers, and every float operation is a single one of IEEE 754.
+`compact_quantising.py` is the same in torch, and gives the same numbers. So every sum here is of
+integers, and every float operation is a single one of IEEE 754. Rows of levels and of codes are
+padded with zeros to `symbol_loops.pitch`.
 """
 
 from typing import Any
@@ -9,8 +10,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs.compiling import INTEGER, array, inline, kernel
-from speccache.codecs.vectors import LANES, cast, load, store, where
+from speccache.codecs.compiling import INTEGER, array, kernel
+from speccache.codecs.vectors import (
+    LANES,
+    add_pairs,
+    add_products,
+    cast,
+    from_bits,
+    get,
+    helper,
+    largest,
+    load,
+    maximum,
+    minimum,
+    put,
+    smallest,
+    total,
+    two_products,
+    view,
+    where,
+)
+from speccache.codecs.words import by_dtype, widen
 
 Array = NDArray[Any]
 
@@ -18,12 +38,14 @@ MOST_LEVEL = 8191
 # A few huge values would set a row's scale and drown the rest, so it stops at this many times
 # the row's typical size. A value of 256 times that size is left out of the scale.
 MOST_OVER_TYPICAL, MOST_SQUARE = 4.0, 2.0**22
+# The typical size is taken from this many channels.
+TYPICAL_CHANNELS = 1024
 # Within these scales no product is subnormal, which some machines would flush to zero.
 LEAST_SCALE, MOST_SCALE = 2.0**-60, 2.0**60
 # The same range with a margin, as the high 16 bits of a float32.
 LEAST_TYPICAL, MOST_TYPICAL = (127 - 70) << 7, (127 + 70) << 7
 # Quantising could take a larger float16 to infinity.
-MOST_FLOAT16 = 2.0**15
+MOST_VALUES = {"bfloat16": np.inf, "float16": 2.0**15, "float32": np.inf}
 # A step keeps four bits of its mantissa, since more would only cost bytes.
 STEP_HALF, STEP_MASK = 1 << 18, -1 << 19
 # A chunk's sum of the products of levels up to this size fits in 32 bits.
@@ -38,154 +60,173 @@ LEAST_SHARE = 0.05
 # A residual is rounded up from 0.62 of a multiplier, and not from half. That makes more codes 0,
 # and puts the centroid of each bin near the value that it decodes to.
 DEAD_ZONE = 97
+#: The marks of an unusual row.
+FLAT, OVER_LIMIT = 1, 2
 
 
-@inline
-def _load(words: Array, t: int, dtype: int, bits: Array) -> None:
-    """Widen a row to the bits of float32."""
-    if dtype == 0:
-        for c in range(len(bits)):
-            bits[c] = words[t, c] << 16
-    elif dtype == 1:
-        for c in range(len(bits)):
-            size = np.int32(words[t, c] & 0x7FFF)
-            small = np.float32(np.float32(size) * np.float32(2.0**-24)).view(np.uint32)
-            normal = np.uint32((size << 13) + 0x38000000)
-            bits[c] = (small if size < 0x400 else normal) | np.uint32((words[t, c] & 0x8000) << 16)
-    else:
-        whole = words.view(np.uint32)
-        for c in range(len(bits)):
-            bits[c] = whole[t, c]
+@helper
+def _high_bits(words: Array, at: int, left: int) -> Any:
+    """Return values as bfloat16, cut short. Without the sign, those bits are a logarithm."""
+    return cast(view(widen(load(words, at, left)), np.uint32) >> 16, np.int16)
 
 
-@inline
-def _typical(bits: Array) -> Any:
-    """Return the geometric mean of the sizes that are above their geometric mean.
+@helper
+def _from_high_bits(bits: int) -> Any:
+    return np.uint32(bits << 16).view(np.float32)
 
-    A float's high bits are its logarithm. Zeros do not count, and no size for more than 16 times
-    the first mean.
+
+@helper
+def _mean_size(words: Array, t: int, least: int, most: int) -> int:
+    width, ones = words.shape[1], cast(1, np.int16)
+    sums, counts = cast(0, np.int32), cast(0, np.int16)
+    for c in range(0, min(width, TYPICAL_CHANNELS), LANES):
+        size = _high_bits(words, t * width + c, width - c) & 0x7FFF
+        counted = size > least - 1
+        sums = add_pairs(sums, where(counted, minimum(size, most), 0))
+        counts += where(counted, ones, 0)
+    return int(total(sums) // max(total(cast(counts, np.int32)), 1))
+
+
+@helper
+def _scale(words: Array, t: int) -> float:
+    """Return a row's root mean square but for its outliers, or 0 if that is out of range.
+
+    The typical size is the geometric mean of the sizes above their geometric mean. Zeros do not
+    count, and no size for more than 16 times the first mean.
     """
-    level, most = np.int32(1), np.int32(0x7FFF)
-    for _ in range(2):
-        summed, count = np.int32(0), np.int32(0)
-        for c in range(len(bits)):
-            size = np.int32(bits[c] >> 16 & 0x7FFF)
-            summed = np.int32(summed + (min(size, most) if size >= level else np.int32(0)))
-            count = np.int32(count + (size >= level))
-        level = np.int32(summed // max(count, np.int32(1)))
-        most = np.int32(level + 4 * 128)
-    return np.uint32(min(max(level, LEAST_TYPICAL), MOST_TYPICAL) << 16).view(np.float32)
-
-
-@inline
-def _scale(row: Array, typical: Any) -> float:
-    """Return the root mean square but for the outliers, or 0 if it is out of range."""
+    width, level = words.shape[1], _mean_size(words, t, 1, 0x7FFF)
+    level = _mean_size(words, t, max(level, 1), min(level + 4 * 128, 0x7FFF))
+    typical = _from_high_bits(min(max(level, LEAST_TYPICAL), MOST_TYPICAL))
     inverse, squares = np.float32(8) / typical, 0
-    for start in range(0, len(row), 512):
-        part = np.uint32(0)
-        for c in range(np.uintp(start), np.uintp(min(start + 512, len(row)))):
-            square = (row[c] * inverse) * (row[c] * inverse)
-            square = square if square <= np.float32(MOST_SQUARE) else np.float32(0)
-            part = np.uint32(part + np.int32(square + np.float32(0.5)))
-        squares += part
-    scale = min(np.sqrt(squares * (1 / (64 * len(row)))), MOST_OVER_TYPICAL) * typical
+    # The sum of 512 squares in a lane fits in 32 bits.
+    for start in range(0, width, 512 * LANES):
+        sums = cast(0, np.uint32)
+        for c in range(start, min(start + 512 * LANES, width), LANES):
+            value = widen(load(words, t * width + c, width - c)) * inverse
+            square = value * value
+            sums += view(where(square < MOST_SQUARE, square, 0) + 2.0**23, np.uint32) & 0x7FFFFF
+        squares += total(cast(sums, np.int64))
+    scale = min(np.sqrt(squares * (1 / (64 * width))), MOST_OVER_TYPICAL) * typical
     return float(scale if LEAST_SCALE <= scale <= MOST_SCALE else 0)
 
 
-@inline
-def _extremes(signed: Array) -> tuple[Any, Any]:
-    """Compare the floats' bits as integers, which unlike floats the compiler may reorder."""
-    low, high = np.int32(0x7FFFFFFF), np.int32(-0x80000000)
-    for c in range(len(signed)):
-        key = np.int32(signed[c] ^ (signed[c] >> 31 & 0x7FFFFFFF))
-        low, high = min(low, key), max(high, key)
-    low, high = np.int32(low ^ (low >> 31 & 0x7FFFFFFF)), np.int32(high ^ (high >> 31 & 0x7FFFFFFF))
-    return np.int32(low).view(np.float32), np.int32(high).view(np.float32)
+@helper
+def _extremes(words: Array, t: int) -> tuple[int, int]:
+    """Return the high bits of a row's lowest and highest value."""
+    width = words.shape[1]
+    first = cast(total(_high_bits(words, t * width, 1)), np.int16)
+    least, most, most_unsigned = first, first, view(first, np.uint16)
+    for c in range(0, width, LANES):
+        bits = _high_bits(words, t * width + c, width - c)
+        if width - c < LANES:
+            bits = where(from_bits((1 << width - c) - 1), bits, first)
+        least, most = minimum(least, bits), maximum(most, bits)
+        most_unsigned = maximum(most_unsigned, view(bits, np.uint16))
+    # As integers, the negative values come first, and in the order of their sizes.
+    nearest, positive, negative = smallest(least), largest(most), np.int16(largest(most_unsigned))
+    return negative if negative < 0 else nearest, positive if positive >= 0 else nearest
 
 
-@kernel(
-    array("uint16", 2),
-    INTEGER,
-    array("float64"),
-    array("float32", writable=True),
-    array("uint8", writable=True),
-    array("int16", 2, writable=True),
-    array("int64", writable=True),
+@by_dtype(
+    lambda word: [
+        array(word, 2),
+        array("float64"),
+        array("float32", writable=True),
+        array("uint8", writable=True),
+        array("int16", 2, writable=True),
+        array("uint8", writable=True),
+    ]
 )
 def round_rows(
-    words: Array,
-    dtype: int,
-    step_per_scale: Array,
-    steps: Array,
-    multipliers: Array,
-    levels: Array,
-    exact: Array,
-) -> int:
+    words: Array, settings: Array, steps: Array, multipliers: Array, levels: Array, unusual: Array
+) -> None:
     """Give each row its step and its levels, and lower its multiplier where that is unsafe.
 
-    Return the number of positions put in `exact`, whose values cannot be rounded safely.
+    `settings` has a step over its row's scale, and the largest value that may be rounded. `unusual`
+    marks the rows that may need exact values.
     """
-    width, count = levels.shape[1], 0
-    bits = np.empty(width, np.uint32)
-    row, signed = bits.view(np.float32), bits.view(np.int32)
-    most = np.float32(MOST_FLOAT16 if dtype == 1 else np.inf)
+    width, ratio, most = words.shape[1], settings[0], np.float32(settings[1])
     for t in range(len(levels)):
-        _load(words, t, dtype, bits)
-        step = np.float32(_scale(row, _typical(bits)) * step_per_scale[0])
-        step = np.int32((np.float32(step).view(np.int32) + STEP_HALF) & STEP_MASK).view(np.float32)
+        bits = np.float32(_scale(words, t) * ratio).view(np.int32)
+        step = np.int32((bits + STEP_HALF) & STEP_MASK).view(np.float32)
         inverse = np.float32(1) / step if step else np.float32(0)
-        limit = min(step * np.float32(MOST_LEVEL), most)
-        for c in range(width):
-            value = row[c] if abs(row[c]) <= limit else np.float32(0)
-            levels[t, c] = np.int32(np.rint(value * inverse))
-        low, high = _extremes(signed)
-        peak = max(high, -low)
+        put(levels, t, levels.shape[1] - LANES, cast(0, np.int16))
+        for c in range(0, width, LANES):
+            value = widen(load(words, t * width + c, width - c)) * inverse
+            # This sum rounds to an integer, which its lowest bits then hold.
+            put(levels, t, c, view(value + 1.5 * 2**23, np.int32))
+        low, high = _extremes(words, t)
+        peak = max(low & 0x7FFF, high & 0x7FFF)
+        spread = _from_high_bits(high) - _from_high_bits(low)
         # No cache may hold a row of one value. So a flat row keeps its two extremes, and a
         # multiplier is too small to make any other row's extremes meet.
-        flat = high - low < peak * np.float32(0.5)
-        safe = min((high - low) * np.float32(0.5), most * np.float32(0.5)) * inverse
+        safe = min(spread, most) * np.float32(0.5) * inverse
         steps[t], multipliers[t] = step, int(max(min(safe, multipliers[t]), 1)) if step else 1
-        if flat or peak > limit:
-            kept = (row.argmin(), row.argmax()) if flat else (-1, -1)
-            for c in range(width):
-                if abs(row[c]) > limit or c == kept[0] or c == kept[1]:
-                    exact[count] = t * width + c
-                    count += 1
-    return count
+        unusual[t] = FLAT if spread < _from_high_bits(peak) * np.float32(0.5) else 0
+        if _from_high_bits(peak + 1) > min(step * np.float32(MOST_LEVEL), most):
+            unusual[t] |= OVER_LIMIT
 
 
 @kernel(array("int16", 2), array("int16", 2), array("int32", 2, writable=True))
 def sum_channels(levels: Array, base: Array, out: Array) -> None:
-    """Give each channel's sums of y, yy and xy, where x is the base."""
+    """Add each channel's sums of y, yy and xy to `out`, where x is the base."""
     tokens, width = levels.shape
-    ys, yys, xys = np.zeros(width, np.int32), np.zeros(width, np.int32), np.zeros(width, np.int32)
-    most, least = np.int16(MOST_SUMMED), np.int16(-MOST_SUMMED)
-    for t in range(tokens):
-        for c in range(width):
-            y, x = max(min(levels[t, c], most), least), max(min(base[t, c], most), least)
-            ys[c] += y
-            yys[c] += y * y
-            xys[c] += x * y
-    for c in range(width):
-        out[0, c], out[1, c], out[2, c] = ys[c], yys[c], xys[c]
+    for t in range(0, tokens - 3, 4):
+        for c in range(0, width, LANES):
+            one, two = _sum_two(levels, base, t, c), _sum_two(levels, base, t + 2, c)
+            put(out, 0, c, get(out, 0, c) + cast(one[0] + two[0], np.int32))
+            put(out, 1, c, get(out, 1, c) + one[1] + two[1])
+            put(out, 2, c, get(out, 2, c) + one[2] + two[2])
+    for t in range(tokens - tokens % 4, tokens):
+        for c in range(0, width, LANES):
+            y = cast(_clip(get(levels, t, c), MOST_SUMMED), np.int32)
+            x = cast(_clip(get(base, t, c), MOST_SUMMED), np.int32)
+            put(out, 0, c, get(out, 0, c) + y)
+            put(out, 1, c, get(out, 1, c) + y * y)
+            put(out, 2, c, get(out, 2, c) + x * y)
+
+
+@helper
+def _sum_two(levels: Array, base: Array, t: int, c: int) -> tuple[Any, Any, Any]:
+    y, z = _clip(get(levels, t, c), MOST_SUMMED), _clip(get(levels, t + 1, c), MOST_SUMMED)
+    w, x = _clip(get(base, t, c), MOST_SUMMED), _clip(get(base, t + 1, c), MOST_SUMMED)
+    return y + z, two_products(y, y, z, z), two_products(y, w, z, x)
+
+
+@helper
+def _clip(vector: Any, most: int) -> Any:
+    return maximum(minimum(vector, most), -most)
+
+
+@helper
+def _prior(channels: Array, base: Array, t: int, c: int) -> Any:
+    """Predict levels from the column before. `channels` has the gains and then the means."""
+    return (get(channels, 0, c) * get(base, t, c) + 8 >> 4) + get(channels, 1, c)
 
 
 @kernel(
     array("int32", 2),
     array("int32", 2),
+    INTEGER,
     INTEGER,
     INTEGER,
     array("uint8", writable=True),
     array("int16", 2, writable=True),
 )
 def fit_channels(
-    sums: Array, base_sums: Array, tokens: int, coarse: int, multipliers: Array, codes: Array
+    sums: Array,
+    base_sums: Array,
+    tokens: int,
+    width: int,
+    coarse: int,
+    multipliers: Array,
+    codes: Array,
 ) -> int:
     """Code each channel's gain on the base, in sixteenths, and its mean after that.
 
     Return the gain that is common to all channels. The gains' multiplier is chosen here.
     """
-    width, n = sums.shape[1], float(tokens)
+    n = float(tokens)
     centred = 1.0 if tokens >= LEAST_ROWS_FOR_MEANS else 0.0
     slopes, quarters = np.empty(width), 0
     for c in range(width):
@@ -202,10 +243,32 @@ def fit_channels(
         mean = centred * (sums[0, c] - (common + code * gain_step) * base_sums[0, c] * 0.0625) / n
         codes[0, c] = np.int32(code)
         codes[1, c] = np.int32(np.rint(max(min(mean, MOST_LEVEL), -MOST_LEVEL) / mean_step))
+    for c in range(width, codes.shape[1]):
+        codes[0, c] = codes[1, c] = 0
     return int(common)
 
 
-@inline
+@helper
+def _multiply_rows(sketch: Array, t: int, j: int, gram: Array) -> None:
+    """Enter the products of two rows from t on with four rows from j on."""
+    a = b = c = d = e = f = g = h = cast(0, np.int32)
+    for at in range(0, SKETCH, LANES):
+        one, two = get(sketch, t, at), get(sketch, t + 1, at)
+        other = get(sketch, j, at)
+        a, e = add_products(a, one, other), add_products(e, two, other)
+        other = get(sketch, j + 1, at)
+        b, f = add_products(b, one, other), add_products(f, two, other)
+        other = get(sketch, j + 2, at)
+        c, g = add_products(c, one, other), add_products(g, two, other)
+        other = get(sketch, j + 3, at)
+        d, h = add_products(d, one, other), add_products(h, two, other)
+    sums = total(a), total(b), total(c), total(d), total(e), total(f), total(g), total(h)
+    for n in range(8):
+        row, column = np.uintp(t + (n >> 2)), np.uintp(j + (n & 3))
+        gram[row, column] = gram[column, row] = sums[n]
+
+
+@helper
 def _best(scores: Array, count: int) -> int:
     """Return the highest score's row. Its number replaces the score's lowest bits."""
     best = np.int32(0)
@@ -214,7 +277,7 @@ def _best(scores: Array, count: int) -> int:
     return int(best & 255)
 
 
-@inline
+@helper
 def _weight(share: Any) -> Any:
     return np.int32(np.rint(max(min(share, np.float32(2)), np.float32(-2)) * np.float32(32)))
 
@@ -232,30 +295,21 @@ def choose_references(
 ) -> None:
     """Find the two rows that explain most of each row, by orthogonal matching pursuit.
 
-    They come from earlier runs of `run` rows. `channels` has the gains and then the means. The
-    outputs start at 0.
+    They come from earlier runs of `run` rows. The outputs start at 0.
     """
-    tokens = len(levels)
+    tokens, width = levels.shape
     sketch = np.zeros((tokens + 3, SKETCH), np.int16)
-    gram, scores = np.empty((tokens, tokens + 3), np.float32), np.empty(tokens, np.float32)
+    gram, scores = np.empty((tokens + 3, tokens + 3), np.float32), np.empty(tokens, np.float32)
     energies, inverses = np.empty(tokens, np.float32), np.empty(tokens, np.float32)
     keys, one = scores.view(np.int32), np.float32(1)
     for t in range(tokens):
-        for c in range(min(levels.shape[1], SKETCH)):
-            prior = channels[1, c] + (np.int16(channels[0, c] * base[t, c] + 8) >> 4)
-            deviation = np.int16(levels[t, c] - prior)
-            sketch[t, c] = max(min(deviation, np.int16(MOST_SKETCHED)), np.int16(-MOST_SKETCHED))
+        for c in range(0, min(width, SKETCH), LANES):
+            deviation = get(levels, t, c) - _prior(channels, base, t, c)
+            put(sketch, t, c, _clip(deviation, MOST_SKETCHED))
+    for t in range(0, tokens, 2):
+        for j in range(0, t + 2, 4):
+            _multiply_rows(sketch, t, j, gram)
     for t in range(tokens):
-        for j in range(0, t + 1, 4):
-            p = q = r = s = np.int32(0)
-            for c in range(SKETCH):
-                p = np.int32(p + np.int32(sketch[t, c] * sketch[j, c]))
-                q = np.int32(q + np.int32(sketch[t, c] * sketch[j + 1, c]))
-                r = np.int32(r + np.int32(sketch[t, c] * sketch[j + 2, c]))
-                s = np.int32(s + np.int32(sketch[t, c] * sketch[j + 3, c]))
-            gram[t, j], gram[t, j + 1], gram[t, j + 2], gram[t, j + 3] = p, q, r, s
-        for j in range(t):
-            gram[j, t] = gram[t, j]
         energies[t] = gram[t, t] + one
         inverses[t] = one / energies[t]
         earlier = t - t % run
@@ -300,28 +354,37 @@ def code_rows(
 ) -> None:
     """Code what the decoder's own prediction leaves, and give the levels that it will get.
 
-    `base` holds decoded levels. `decoded` is written only in rows whose multiplier is not 1.
+    `base` holds decoded levels. `decoded` may be empty if every multiplier is 1.
     """
     tokens, width = levels.shape
-    deviations = np.empty((tokens, width), np.int16)
+    # The first row is zeros, for a reference to no row.
+    deviations = np.empty((1 + tokens, width), np.int16)
+    for c in range(0, width, LANES):
+        put(deviations, 0, c, cast(0, np.int16))
     for t in range(tokens):
-        u, v, multiplier = weights[0, t], weights[1, t], multipliers[t]
+        near, far, u, v = distances[0, t], distances[1, t], weights[0, t], weights[1, t]
+        one, two, multiplier = (
+            t + 1 - near if near else 0,
+            t + 1 - far if far else 0,
+            multipliers[t],
+        )
+        if multiplier == 1:
+            for c in range(0, width, LANES):
+                referred = get(deviations, one, c) * u + get(deviations, two, c) * v + 16 >> 5
+                deviation = get(levels, t, c) - _prior(channels, base, t, c)
+                put(codes, t, c, deviation - referred)
+                put(deviations, t + 1, c, deviation)
+            for c in range(0, width if len(decoded) else 0, LANES):
+                put(decoded, t, c, get(levels, t, c))
+            continue
         offset, inverse = DEAD_ZONE * multiplier >> 8, np.uint16(-(-65536 // multiplier))
         for c in range(0, width, LANES):
-            at, left, referred = t * width + c, width - c, cast(16, np.int16)
-            if u:
-                referred += load(deviations, at - distances[0, t] * width, left) * u
-            if v:
-                referred += load(deviations, at - distances[1, t] * width, left) * v
-            referred >>= 5
-            prior = (load(channels, c, left) * load(base, at, left) + 8 >> 4) + load(
-                channels, width + c, left
-            )
-            code = load(levels, at, left) - prior - referred
-            if multiplier > 1:
-                unsigned = cast(where(code < 0, code * -1, code) + offset, np.uint16)
-                size = cast(cast(unsigned, np.uint32) * inverse >> 16, np.int16)
-                code = where(code < 0, size * -1, size)
-                store(decoded, at, left, code * multiplier + referred + prior)
-            store(deviations, at, left, code * multiplier + referred)
-            store(codes, at, left, code)
+            referred = get(deviations, one, c) * u + get(deviations, two, c) * v + 16 >> 5
+            prior = _prior(channels, base, t, c)
+            residual = get(levels, t, c) - prior - referred
+            unsigned = view(maximum(residual, residual * -1) + offset, np.uint16)
+            size = cast(cast(unsigned, np.uint32) * inverse >> 16, np.int16)
+            code = where(residual < 0, size * -1, size)
+            put(codes, t, c, code)
+            put(deviations, t + 1, c, code * multiplier + referred)
+            put(decoded, t, c, code * multiplier + referred + prior)

@@ -11,7 +11,21 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
 from speccache.codecs.compiling import INTEGER, array, kernel, subroutine
-from speccache.codecs.vectors import LANES, cast, helper, load, store, total, where
+from speccache.codecs.vectors import (
+    LANES,
+    add_pairs,
+    cast,
+    get,
+    helper,
+    load,
+    maximum,
+    minimum,
+    put,
+    store,
+    total,
+    view,
+    where,
+)
 
 Array = NDArray[Any]
 
@@ -27,9 +41,9 @@ _QUAD_LIMITS = (0.06, 0.14, 0.22, 0.3, 0.4, 0.56)
 _MOST_PAIRED = 2.0
 
 
-@helper
-def _strip(width: int) -> int:
-    return (width + 31) // 32 * 4
+def pitch(width: int) -> int:
+    """Return the length of a padded row. Every matrix of levels or of codes has such rows."""
+    return -(-width // 32) * 32
 
 
 @helper
@@ -54,23 +68,23 @@ def _channel(byte: int, bit: int, bits: int, strip: int) -> int:
 
 
 @kernel(array("uint8", 2), INTEGER, array("int64", writable=True))
-def place_rows(rows: Array, width: int, places: Array) -> tuple[int, int]:
+def place_rows(rows: Array, strip: int, places: Array) -> tuple[int, int]:
     """Find where each row's symbols start, and count the bytes of symbols and of low bits.
 
     The first count is -1 if a row refers to one before the first token.
     """
-    strip, low_bytes, sound = _strip(width), 0, True
+    low_bytes, valid = 0, True
     starts = np.zeros(257, np.int64)
     for r in range(len(places)):
         starts[rows[CLASS, r] + 1] += _field_bits(rows[CLASS, r]) * strip
         low_bytes += (rows[CLASS, r] & 7) * strip
-        sound &= max(rows[DISTANCE, r], rows[DISTANCE + 1, r]) <= max(r - 2, 0)
+        valid &= max(rows[DISTANCE, r], rows[DISTANCE + 1, r]) <= max(r - 2, 0)
     for kind in range(256):
         starts[kind + 1] += starts[kind]
     for r in range(len(places)):
         places[r] = starts[rows[CLASS, r]]
         starts[rows[CLASS, r]] += _field_bits(rows[CLASS, r]) * strip
-    return starts[256] if sound else -1, low_bytes
+    return starts[256] if valid else -1, low_bytes
 
 
 @kernel(array("int16", 2), array("uint8", writable=True))
@@ -80,9 +94,8 @@ def classify_rows(codes: Array, classes: Array) -> None:
     for r in range(len(codes)):
         sizes = cast(0, np.int32)
         for c in range(0, width, LANES):
-            code = load(codes, r * width + c, width - c)
-            unsigned = cast(where(code < 0, code * -1, code), np.uint16)
-            sizes += cast(where(unsigned < 255, unsigned, 255), np.int32)
+            code = get(codes, r, c)
+            sizes = add_pairs(sizes, minimum(view(maximum(code, code * -1), np.uint16), 255))
         size, low, table = total(sizes) / width, 0, 1
         while size > _MOST_PAIRED:
             size, low = size / 2, low + 1
@@ -91,6 +104,30 @@ def classify_rows(codes: Array, classes: Array) -> None:
         if table > len(_QUAD_LIMITS):
             table = FIRST_PAIRED + int(size / _MOST_PAIRED * 6)
         classes[r] = 8 * table + low if size else 0
+
+
+@helper
+def _pack_strips(
+    codes: Array, r: int, symbols: Array, lows: Array, starts: Any, bits: int, low: int, left: int
+) -> None:
+    """`starts` says where the row's symbols and low bits go. `left` is a vector's used lanes."""
+    width, middle = codes.shape[1], 1 << bits >> 1
+    strip = width >> 3
+    for i in range(0, strip, LANES):
+        # The last vector overlaps the one before it, which is faster than a partial one.
+        at = min(i, strip - left)
+        symbol, rest = cast(0, np.uint16), cast(0, np.uint16)
+        for s in range(8):
+            code = load(codes, r * width + s * strip + at, left) + (1 << low >> 1)
+            field = view((code >> low) + middle, np.uint16)
+            symbol |= where(field < 2 * middle, field, 0) << (s * bits & 7)
+            if (s + 1) * bits & 7 == 0:
+                store(symbols, starts[0] + (s * bits >> 3) * strip + at, left, symbol)
+                symbol &= 0
+            rest |= view(code & (1 << low) - 1, np.uint16) << (s * low & 7)
+            if (s * low & 7) + low >= 8:
+                store(lows, starts[1] + (s * low >> 3) * strip + at, left, rest)
+                rest >>= 8
 
 
 @kernel(
@@ -105,33 +142,22 @@ def pack_rows(
     codes: Array, classes: Array, places: Array, symbols: Array, lows: Array, escapes: Array
 ) -> int:
     """Return the bytes put in `escapes`, which needs room for three for each code."""
-    width = codes.shape[1]
-    strip = _strip(width)
-    # A row's codes, with half of its low bits' range added. The padding's codes are 0.
-    centred, low_at, count = np.empty(8 * strip + LANES, np.int16), 0, 0
+    strip, low_at, count = codes.shape[1] >> 3, 0, 0
     words = symbols.view(np.uint64)
     for r in range(len(codes)):
-        bits, low = _field_bits(classes[r]), classes[r] & 7
-        if not bits:
-            continue
-        half, middle, place = 1 << low >> 1, 1 << bits >> 1, places[r]
-        for c in range(0, 8 * strip, LANES):
-            store(centred, c, LANES, load(codes, r * width + c, max(width - c, 0)) + half)
-        for i in range(0, strip, LANES):
-            # The last vector overlaps the one before it, which is faster than a partial one.
-            at = max(min(i, strip - LANES), 0)
-            symbol, rest = cast(0, np.uint16), cast(0, np.uint16)
-            for s in range(8):
-                code = load(centred, s * strip + at, LANES)
-                field = cast((code >> low) + middle, np.uint16)
-                symbol |= where(field < 2 * middle, field, 0) << (s * bits & 7)
-                if (s + 1) * bits & 7 == 0:
-                    store(symbols, place + (s * bits >> 3) * strip + at, strip, symbol)
-                    symbol &= 0
-                rest |= cast(code & (1 << low) - 1, np.uint16) << (s * low & 7)
-                if (s * low & 7) + low >= 8:
-                    store(lows, low_at + (s * low >> 3) * strip + at, strip, rest)
-                    rest >>= 8
+        bits, low, starts = _field_bits(classes[r]), classes[r] & 7, (places[r], low_at)
+        # The usual cases get loops of their own, with constant shifts.
+        case = 8 * bits + low if strip >= LANES else 0
+        if case == 16:
+            _pack_strips(codes, r, symbols, lows, starts, 2, 0, LANES)
+        elif case == 32:
+            _pack_strips(codes, r, symbols, lows, starts, 4, 0, LANES)
+        elif case == 34:
+            _pack_strips(codes, r, symbols, lows, starts, 4, 2, LANES)
+        elif case == 35:
+            _pack_strips(codes, r, symbols, lows, starts, 4, 3, LANES)
+        elif bits:
+            _pack_strips(codes, r, symbols, lows, starts, bits, low, min(strip, LANES))
         low_at += low * strip
         for word in range(bits * strip // 8):
             found = _escapes_in(words[np.uintp((places[r] >> 3) + word)], bits)
@@ -139,7 +165,7 @@ def pack_rows(
                 bit = np.int64(trailing_zeros(found))
                 found &= found - np.uint64(1)
                 c = _channel(8 * word + (bit >> 3), bit & 7, bits, strip)
-                high = centred[c] >> low
+                high = np.int16(codes[r, c] + (1 << low >> 1)) >> low
                 if _LONG < high < -_LONG:
                     escapes[count] = high
                     count += 1
@@ -151,30 +177,26 @@ def pack_rows(
 
 @helper
 def _predict(
-    r: int, codes: Array, start: int, rows: Array, base: Array, work: Array, levels: Array
+    r: int, codes: Array, row: int, rows: Array, base: Array, work: Array, levels: Array
 ) -> None:
-    """Turn the codes from `start` on into the gains, the means or a token's levels.
+    """Turn a row of codes into row r of the matrix: the gains, the means or a token's levels.
 
     `work` holds the gains, the means, zeros for a reference to no row, and the deviations.
     """
     width, multiplier = levels.shape[1], rows[MULTIPLIER, r]
     if r < 2:
-        for c in range(width):
-            work[r, c] += codes[start + c] * multiplier
+        for c in range(0, width, LANES):
+            put(work, r, c, get(work, r, c) + get(codes, row, c) * multiplier)
         return
     near, far = rows[DISTANCE, r], rows[DISTANCE + 1, r]
-    one, two = (r + 1 - near if near else 2) * width, (r + 1 - far if far else 2) * width
+    one, two = r + 1 - near if near else 2, r + 1 - far if far else 2
     u, v = np.int8(rows[WEIGHT, r]), np.int8(rows[WEIGHT + 1, r])
-    own, row, c, left = (r + 1) * width, (r - 2) * width, 0, min(width, LANES)
-    while True:
-        referred = load(work, one + c, left) * u + load(work, two + c, left) * v + 16 >> 5
-        deviation = load(codes, start + c, left) * multiplier + referred
-        gained = load(work, c, left) * load(base, row + c, left) + 8 >> 4
-        store(levels, row + c, left, deviation + load(work, width + c, left) + gained)
-        store(work, own + c, left, deviation)
-        if c + LANES >= width:
-            return
-        c = min(c + LANES, width - LANES)
+    for c in range(0, width, LANES):
+        referred = get(work, one, c) * u + get(work, two, c) * v + 16 >> 5
+        deviation = get(codes, row, c) * multiplier + referred
+        prior = (get(work, 0, c) * get(base, r - 2, c) + 8 >> 4) + get(work, 1, c)
+        put(levels, r - 2, c, deviation + prior)
+        put(work, r + 1, c, deviation)
 
 
 @subroutine
@@ -189,7 +211,7 @@ def _start(levels: Array, gain: int) -> Array:
 def _unpack_strips(
     symbols: Array, place: int, bits: int, lows: Array, low_at: int, low: int, left: int, row: Array
 ) -> None:
-    strip, bias = len(row) >> 3, (1 << bits >> 1 << low) + (1 << low >> 1)
+    strip, bias = row.size >> 3, (1 << bits >> 1 << low) + (1 << low >> 1)
     for i in range(0, strip, LANES):
         # The last vector overlaps the one before it, which is faster than a partial one.
         at = min(i, strip - left)
@@ -212,9 +234,9 @@ _PREDICTION = (array("uint8", 2), INTEGER, array("int16", 2), array("int16", 2, 
 @kernel(array("int16", 2), *_PREDICTION)
 def predict_levels(codes: Array, rows: Array, gain: int, base: Array, levels: Array) -> None:
     """Give the levels that a reader will get from these codes."""
-    work, flat = _start(levels, gain), codes.reshape(-1)
+    work = _start(levels, gain)
     for r in range(len(codes)):
-        _predict(r, flat, r * levels.shape[1], rows, base, work, levels)
+        _predict(r, codes, r, rows, base, work, levels)
 
 
 @kernel(array("int64"), array("uint8"), INTEGER, array("uint8"), *_PREDICTION)
@@ -229,9 +251,9 @@ def unpack_levels(
     levels: Array,
 ) -> bool:
     """Return whether the escapes, which follow the symbols, were as many as those ask for."""
-    strip = _strip(levels.shape[1])
+    strip = levels.shape[1] >> 3
     work = _start(levels, gain)
-    row, low_at = np.empty(8 * strip, np.int16), 0
+    row, low_at = np.empty((1, 8 * strip), np.int16), 0
     words = symbols[:escapes_at].view(np.uint64)
     for r in range(len(places)):
         bits, low, place = _field_bits(rows[CLASS, r]), rows[CLASS, r] & 7, places[r]
@@ -264,8 +286,7 @@ def unpack_levels(
                     high = np.int64(symbols[escapes_at + 1] | symbols[escapes_at + 2] << 8)
                     escapes_at += 2
                 escapes_at += 1
-                row[_channel(8 * word + (bit >> 3), bit & 7, bits, strip)] += (
-                    high + (1 << bits >> 1) << low
-                )
+                c = _channel(8 * word + (bit >> 3), bit & 7, bits, strip)
+                row[0, c] += high + (1 << bits >> 1) << low
         _predict(r, row, 0, rows, base, work, levels)
     return escapes_at == len(symbols)

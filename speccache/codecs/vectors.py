@@ -6,7 +6,7 @@ A kept loop is not renewed when this file changes, so no function here may chang
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from llvmlite import ir
@@ -154,6 +154,17 @@ def store(typing: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     return types.none(array, at, count, vector), build
 
 
+@helper
+def get(array: Any, row: int, column: int) -> Any:
+    """Read a whole vector from a contiguous matrix. In a loop, that is much faster than `load`."""
+    return load(array, row * array.shape[1] + column, LANES)
+
+
+@helper
+def put(array: Any, row: int, column: int, vector: Any) -> None:
+    store(array, row * array.shape[1] + column, LANES, vector)
+
+
 def _convert(context: Any, builder: Any, value: Any, given: _Vector, wanted: _Vector) -> Any:
     target, widens = context.get_value_type(wanted), wanted.dtype.bitwidth > given.dtype.bitwidth
     if value.type == target:
@@ -194,19 +205,92 @@ def where(typing: Any, condition: Any, vector: Any, other: Any) -> Any:
     return vector(condition, vector, other), build
 
 
+def _lanes(builder: Any, vector: Any, numbers: Iterable[int]) -> Any:
+    chosen = [ir.IntType(32)(number) for number in numbers]
+    return builder.shuffle_vector(
+        vector, vector, ir.VectorType(ir.IntType(32), len(chosen))(chosen)
+    )
+
+
 @_intrinsic
-def total(typing: Any, vector: Any) -> Any:
-    """Add the lanes, from the first to the last."""
+def add_products(typing: Any, sums: Any, left: Any, right: Any) -> Any:
+    """Add the products of two int16 vectors to the first 8 lanes of an int32 one, two to each."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        found, *others = (
-            builder.extract_element(values[0], ir.IntType(32)(n)) for n in range(LANES)
-        )
-        for lane in others:
-            found = builder.fadd(found, lane) if vector.kind == 2 else builder.add(found, lane)
-        return found
+        products = builder.mul(*(builder.sext(value, values[0].type) for value in values[1:]))
+        pairs = builder.add(*(_lanes(builder, products, range(n, LANES, 2)) for n in (0, 1)))
+        return _add_to_half(builder, values[0], pairs)
 
-    return vector.dtype(vector), build
+    return sums(sums, left, right), build
+
+
+@_intrinsic
+def add_pairs(typing: Any, sums: Any, vector: Any) -> Any:
+    """Add 16-bit lanes, as unsigned, to the first 8 lanes of an int32 vector, two to each."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.VectorType(ir.IntType(32), LANES // 2)
+        both = builder.bitcast(values[1], wide)
+        pairs = builder.add(builder.and_(both, wide(0xFFFF)), builder.lshr(both, wide(16)))
+        return _add_to_half(builder, values[0], pairs)
+
+    return sums(sums, vector), build
+
+
+@_intrinsic
+def two_products(typing: Any, one: Any, other: Any, two: Any, another: Any) -> Any:
+    """Return one * other + two * another, from int16 lanes in int32 ones."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.VectorType(ir.IntType(32), 2 * LANES)
+        woven = wide([n // 2 + n % 2 * LANES for n in range(2 * LANES)])
+        factors = (builder.shuffle_vector(values[n], values[n + 2], woven) for n in (0, 1))
+        products = builder.mul(*(builder.sext(factor, wide) for factor in factors))
+        return builder.add(*(_lanes(builder, products, range(n, 2 * LANES, 2)) for n in (0, 1)))
+
+    return _Vector(types.int32)(one, other, two, another), build
+
+
+def _add_to_half(builder: Any, sums: Any, half: Any) -> Any:
+    padded = builder.shuffle_vector(half, half.type(None), sums.type(list(range(LANES))))
+    return builder.add(sums, padded)
+
+
+def _choice(symbol: str) -> Callable[..., Any]:
+    compare = _comparison(symbol)
+    return lambda builder, vector, *pair: builder.select(compare(builder, vector, *pair), *pair)
+
+
+def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
+    """Combine the two halves again and again, which is one order on every machine."""
+
+    def define(typing: Any, vector: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            found = values[0]
+            while half := found.type.count // 2:
+                halves = (_lanes(builder, found, range(n, n + half)) for n in (0, half))
+                found = combine(builder, vector, *halves)
+            return builder.extract_element(found, ir.IntType(32)(0))
+
+        return vector.dtype(vector), build
+
+    return _intrinsic(define)
+
+
+def _lane_by_lane(combine: Callable[..., Any]) -> Callable[..., Any]:
+    def define(typing: Any, vector: Any, other: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            second = _spread(context, builder, values[1], other, vector)
+            return combine(builder, vector, values[0], second)
+
+        return vector(vector, other), build
+
+    return _intrinsic(define)
+
+
+minimum, maximum = _lane_by_lane(_choice("<")), _lane_by_lane(_choice(">"))
+total = _reduction(_instruction("add", "add", "fadd"))
+smallest, largest = _reduction(_choice("<")), _reduction(_choice(">"))
 
 
 def _call(builder: Any, name: str, result: Any, value: Any) -> Any:
@@ -224,16 +308,6 @@ def nearest(typing: Any, vector: Any) -> Any:
         return builder.fptosi(rounded, context.get_value_type(signature.return_type))
 
     return _Vector(types.int32)(vector), build
-
-
-@_intrinsic
-def largest(typing: Any, vector: Any) -> Any:
-    """Of signed integers."""
-
-    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _call(builder, "vector.reduce.smax", values[0].type.element, values[0])
-
-    return vector.dtype(vector), build
 
 
 @_intrinsic

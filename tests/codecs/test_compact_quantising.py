@@ -70,7 +70,8 @@ def target_states(tokens, width, dtype="bfloat16", columns=3):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("codec", CODECS)
 @pytest.mark.parametrize(
-    ("dtype", "width", "columns"), [("bfloat16", 576, 3), ("float16", 100, 10), ("float32", 300, 1)]
+    ("dtype", "width", "columns"),
+    [("bfloat16", 576, 3), ("float16", 100, 10), ("float32", 1100, 1)],
 )
 def test_the_device_gives_the_hosts_bytes(device, codec, dtype, width, columns):
     lengths = [33, 256, 1, 2, 9, 64]

@@ -73,6 +73,13 @@ def test_each_group_has_its_own_code():
     assert ours and size < 3 * 70_001 * 2.3 / 8
 
 
+@pytest.mark.parametrize("values", [[7], [0, 1], [2, 254]])
+def test_a_small_group_of_few_values_does_not_send_the_section_to_the_library(values):
+    random = np.random.default_rng(0)
+    small = random.choice(values, 900).astype(np.uint8)
+    assert round_trip([draw(random, BLOCK, 20, 0.8), small])[1]
+
+
 def test_noise_stays_plain_and_runs_go_to_the_library():
     noise = np.random.default_rng(0).integers(256, size=BLOCK).astype(np.uint8)
     assert round_trip([noise]) == (BLOCK, False)

@@ -10,6 +10,7 @@ import speccache
 from spec.reference_reader import Reader
 from speccache import Field
 from speccache.codecs import hidden, scale_loops
+from speccache.codecs.words import WORDS
 from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.format.values import find_invalid_value, to_float32
@@ -42,12 +43,12 @@ def test_lossless_keeps_every_bit_pattern(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_decoders_round_as_torch_does(dtype):
-    levels = np.tile(np.arange(-4500, 4500, dtype=np.int16), (60, 1))
+    levels = np.tile(np.arange(-4504, 4504, dtype=np.int16), (60, 1))
     steps = (torch.arange(1, 61) / 3 * 2.0 ** (torch.arange(60) - 48)).bfloat16()
     planes = steps.view(torch.uint8).reshape(-1, 2).T.flatten().numpy()
     expected = (torch.from_numpy(levels) * steps.float()[:, None]).to(getattr(torch, dtype))
-    out = np.empty(levels.shape, scale_loops.WORDS[dtype])
-    scale_loops.scale_levels[dtype](levels, planes, scale_loops.DTYPES[dtype], 0, out)
+    out = np.empty(levels.shape, WORDS[dtype])
+    scale_loops.scale_levels[dtype](levels, planes, 0, out)
     assert out.tobytes() == expected.view(torch.int16).numpy().tobytes()
 
 

@@ -19,6 +19,7 @@ from tests.support.caches import files_of
 #: Each cache's digest, and the start of a SHA-256 of all its files.
 PINS = {
     "v1-compact": ("f11e8f136a3452b1e385d27b9dcaca63", "0b321a6baea13024"),
+    "v1-compact-2": ("0dc7d37de56f40c1f3def9d2d8072b0b", "6c9de3156cf99066"),
     "v1-int8": ("85d488b64bc84e9168effd79c3135d42", "8cf823e69f113b6d"),
     "v1-lossless": ("456dda043624875ddef35c770ab74bad", "068888870b32e83a"),
     "v1-merged-float16": ("e9534d2d1b70295c3979cbafa3a52d7a", "164ce010cfb568ea"),
@@ -26,6 +27,8 @@ PINS = {
     "v1-other-writer": ("81a89509db788068785dfa56bd397fbc", "6fbbfa4cd2bf3391"),
     "v1-raw": ("9bd406fa1400f49296b5be756e79e90d", "61a772e6e67a7724"),
 }
+#: The most mean and row error under `DRAFT_CODEC`. A dead zone errs by up to 2.3 times the aim.
+DRAFT_ERRORS = {"aux": (0.32, 2.3 * 0.3), "last": (0.025, 2.3 * 0.05)}
 
 
 def expected_samples(name):
@@ -34,6 +37,8 @@ def expected_samples(name):
     if kind.startswith("merged-"):
         for number in range(8):
             yield values.MERGED_CODECS[number // 2], values.merged_sample(kind[7:], number)
+    elif kind == "compact-2":
+        yield from ((kind, values.draft_sample(number)) for number in range(3))
     elif kind in ERRORS:
         yield from ((kind, values.coded_sample(number)) for number in range(3))
     else:
@@ -66,9 +71,12 @@ def test_it_is_valid_and_both_readers_find_its_values(name):
         assert referred.keys() == expected.keys() or name == "v1-other-writer"
         for field, array in referred.items():
             assert np.array_equal(as_array(found[field]), array), field
-            if "hidden" in field and (most := ERRORS.get(codec)):
+            mean, most = ERRORS.get(codec, 0), 3 * ERRORS.get(codec, 0)
+            if "hidden" in field and codec == "compact-2":
+                mean, most = DRAFT_ERRORS[field.split("_")[0]]
+            if "hidden" in field and mean:
                 errors = row_errors([torch.from_numpy(expected[field])], [found[field]])
-                assert errors.mean() <= most and errors.max() <= 3 * most, field
+                assert errors.mean() <= mean and errors.max() <= most, field
             else:
                 assert np.array_equal(array, expected[field]), field
 
