@@ -3,8 +3,8 @@
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
     from speccache.codecs.hidden import ParsedChunk
 
+    #: Under `compact`, a chunk's latest column by its name. The next may be predicted from it.
+    Known = dict[str, ParsedChunk]
+
 #: A long sample is split into at most this many jobs for the reading threads.
 _MAX_JOBS = 16
 #: Blocks are verified after about this many bytes, while those are in the processor's cache.
@@ -43,8 +46,9 @@ class SampleReader:
         self.file = file
         self.record = record
         self._columns = columns
-        #: Under `compact`, each chunk's latest column, from which the next may be predicted.
-        self._latest: dict[int, dict[str, ParsedChunk]] = {}
+        self._codec = record.codec
+        #: By each chunk's first token, for a caller that takes one column after another.
+        self._latest: dict[int, Known] = {}
 
     def read(
         self,
@@ -91,8 +95,8 @@ class SampleReader:
         for name, out in targets.items():
             for first, tokens, blocks in self.record.spans():
                 if (count := min(tokens, len(out) - first)) > 0:
-                    columns = outputs[name].columns
-                    for slot, chunk in self._parse(columns, first, tokens, blocks, {}):
+                    for slot, column in enumerate(outputs[name].columns):
+                        chunk = self._parse(column, first, tokens, blocks, {})
                         assert isinstance(chunk, int8.Int8Chunk)
                         out.codes.put(slot, out.start + first, count, chunk)
 
@@ -137,16 +141,19 @@ class SampleReader:
         stop: int,
     ) -> None:
         """Fill whole chunks, or the beginning of the last one."""
-        file, wide, rest = self.file, {}, dict(outputs)
-        if self.record.codec == "raw" and isinstance(file, LocalFile):
-            for name, output in outputs.items():
-                if wide_rows.is_wide(name, output.columns[0].token_bytes):
-                    wide[name] = partial(
-                        wide_rows.read, file, self._place(rest.pop(name), start, stop)
-                    )
-        self._read_tokens(_targets(rest, targets), 0, start, stop)
-        for name, read in wide.items():
-            if not read(targets[name]):
+        file = self.file
+        if self._codec != "raw" or not isinstance(file, LocalFile):
+            self._read_tokens(_targets(outputs, targets), 0, start, stop)
+            return
+        wide, narrow = {}, {}
+        for name, output in outputs.items():
+            if wide_rows.is_wide(name, output.columns[0].token_bytes):
+                wide[name] = self._place(output, start, stop)
+            else:
+                narrow[name] = output
+        self._read_tokens(_targets(narrow, targets), 0, start, stop)
+        for name, placements in wide.items():
+            if not wide_rows.read(file, placements, targets[name]):
                 self._read_tokens(_targets({name: outputs[name]}, targets), 0, start, stop)
 
     def _place(self, output: Output, start: int, stop: int) -> list[wide_rows.Placement]:
@@ -164,15 +171,17 @@ class SampleReader:
         origin: int,
         start: int,
         stop: int,
-        latest: dict[int, dict[str, "ParsedChunk"]] | None = None,
+        latest: dict[int, "Known"] | None = None,
     ) -> None:
         """Read the tokens from `start` to `stop` into targets whose first row is token `origin`."""
+        # In the shard's order, in which reads merge and each base is decoded only once.
+        targets = sorted(targets, key=lambda target: target[0].part)
         for first, tokens, blocks in self.record.spans():
             low, high = max(start, first), min(stop, first + tokens)
             if low >= high:
                 continue
             parts = [(column, rows[low - origin : high - origin]) for column, rows in targets]
-            if self.record.codec == "raw":
+            if self._codec == "raw":
                 self._read_raw_chunk(parts, first, tokens, blocks, low - first)
             else:
                 known = {} if latest is None else latest.setdefault(first, {})
@@ -183,12 +192,12 @@ class SampleReader:
         for first, tokens, blocks in self.record.spans():
             if max(start, first) < min(stop, first + tokens):
                 for column in needed.values():
-                    yield from blocks[column.part : column.part + 1 + column.ragged]
+                    yield from _parts(column, blocks)
 
     def _with_bases(self, column: Column) -> Iterator[Column]:
         """Yield a column, and then the columns without which it cannot be decoded."""
         yield column
-        if self.record.codec == "compact" and column.base:
+        if self._codec == "compact" and column.base:
             yield from self._with_bases(column.base)
 
     def _view(self, output: Output, mapped: NDArray[np.uint8]) -> NDArray[Any] | None:
@@ -257,7 +266,7 @@ class SampleReader:
             rows[...] = values
 
     def _read_ragged(self, column: Column, first: int, blocks: Sequence[Block]) -> NDArray[Any]:
-        offsets, values = self._load(column, first, blocks)
+        offsets, values = (self._load(column, first, block) for block in _parts(column, blocks))
         counts = np.diff(np.frombuffer(offsets, np.int32).astype(np.int64))
         filled, dtype = np.arange(column.field.width) < counts[:, None], column.storage_dtype
         if (filled.sum(1) != counts).any() or counts.sum() * dtype.itemsize != len(values):
@@ -274,68 +283,45 @@ class SampleReader:
         tokens: int,
         blocks: Sequence[Block],
         skip: int,
-        known: dict[str, "ParsedChunk"],
+        known: "Known",
     ) -> None:
         """Fill the targets with a coded chunk's rows from `skip` on."""
-        columns, outs = [], []
         for column, out in targets:
             if column.hidden:
                 # The decoders check no bounds.
                 assert out.dtype == column.storage_dtype and out.strides[-1] == out.itemsize
                 assert len(out) == 1 or out.strides[0] >= column.token_bytes
-                columns.append(column)
-                outs.append(out)
+                self._parse(column, first, tokens, blocks, known).write(skip, out)
                 continue
+            parts = [self._load(column, first, block) for block in _parts(column, blocks)]
             try:
-                rows = exact.decode(column, tokens, self._load(column, first, blocks))
+                out[...] = exact.decode(column, tokens, parts)[skip : skip + len(out)]
             except BlockError as error:
                 raise self._undecodable(column, first, error) from None
-            out[...] = rows[skip : skip + len(out)]
-        if columns:
-            for slot, chunk in self._parse(columns, first, tokens, blocks, known):
-                chunk.write(skip, outs[slot])
 
     def _parse(
-        self,
-        columns: Sequence[Column],
-        first: int,
-        tokens: int,
-        blocks: Sequence[Block],
-        known: dict[str, "ParsedChunk"],
-    ) -> Iterator[tuple[int, "ParsedChunk"]]:
-        """Yield one coded chunk of each hidden column, with the column's index in `columns`.
-
-        `known` holds the column that was parsed last, from which the next may be predicted.
-        """
-        from speccache.codecs import hidden
-
-        codec = self.record.codec
-        for slot, column in sorted(enumerate(columns), key=lambda item: item[1].part):
-            missing = []
-            for link in self._with_bases(column):
-                if link.name in known:
-                    break
-                missing.append(link)
-            for link in reversed(missing):
-                (data,) = self._load(link, first, blocks)
-                base = known.get(link.base.name) if link.base else None
-                try:
-                    chunk = hidden.parse(codec, link.field, tokens, data, base)
-                except BlockError as error:
-                    raise self._undecodable(link, first, error) from None
-                known.clear()
-                known[link.name] = chunk
-            yield slot, known[column.name]
-        if codec != "compact":
+        self, column: Column, first: int, tokens: int, blocks: Sequence[Block], known: "Known"
+    ) -> "ParsedChunk":
+        """Return a hidden column's coded chunk, after those from which it is predicted."""
+        if (chunk := known.get(column.name)) is not None:
+            return chunk
+        codec, base = self._codec, None
+        if codec == "compact" and column.base:
+            base = self._parse(column.base, first, tokens, blocks, known)
+        data = self._load(column, first, blocks[column.part])
+        try:
+            chunk = _hidden_parser()(codec, column.field, tokens, data, base)
+        except BlockError as error:
+            raise self._undecodable(column, first, error) from None
+        if codec == "compact":
             known.clear()
+            known[column.name] = chunk
+        return chunk
 
-    def _load(self, column: Column, first: int, blocks: Sequence[Block]) -> list[bytes]:
-        """Return a column's verified blocks in one chunk: two if it is ragged, and else one."""
-        parts = []
-        for block in blocks[column.part : column.part + 1 + column.ragged]:
-            parts.append(self.file.read(block[0], block[1]))
-            self._verify(column, first, block, parts[-1])
-        return parts
+    def _load(self, column: Column, first: int, block: Block) -> bytes:
+        data = self.file.read(block[0], block[1])
+        self._verify(column, first, block, data)
+        return data
 
     def _verify(self, column: Column, first: int, block: Block, data: Bytes) -> None:
         if block_checksum(data) != block[2]:
@@ -345,6 +331,19 @@ class SampleReader:
     def _undecodable(self, column: Column, first: int, error: BlockError) -> DamagedFileError:
         cause = f"{column.name} {error}, in the chunk that starts at token {first}"
         return DamagedFileError(self.file.name, cause)
+
+
+@cache
+def _hidden_parser() -> Callable[..., "ParsedChunk"]:
+    # This loads numba, which a raw cache does not need.
+    from speccache.codecs.hidden import parse
+
+    return parse
+
+
+def _parts(column: Column, blocks: Sequence[Block]) -> Sequence[Block]:
+    """Return a column's blocks in one chunk: two if it is ragged, and else one."""
+    return blocks[column.part : column.part + 1 + column.ragged]
 
 
 def _targets(outputs: Mapping[str, Output], arrays: Mapping[str, NDArray[Any]]) -> list[Target]:
