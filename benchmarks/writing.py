@@ -101,6 +101,7 @@ def slow_storage(seconds: float) -> Iterator[None]:
 def idle_share(scratch: Path, shards: int, forward_seconds: float) -> None:
     """The wait for the last shard counts, so a queue that only delays the work gains nothing."""
     producer = StandIn(1024, forward_seconds)
+    write(scratch / "warm-up", producer, "raw", 1, 1)
     with slow_storage(2 * forward_seconds):
         run = write(scratch / "cache", producer, "raw", shards, 1)
     print(
@@ -118,7 +119,7 @@ def main() -> None:
     parser.add_argument("--forwards", type=int, default=24, help="of 100 MB, for the CPU time")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shards", type=int, default=60, help="for the idle share")
-    parser.add_argument("--forward-seconds", type=float, default=0.3, help="for the idle share")
+    parser.add_argument("--forward-seconds", type=float, default=0.45, help="for the idle share")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
