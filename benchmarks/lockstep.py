@@ -24,8 +24,8 @@ from speccache import Field, Prompt, Recipe, Reporter
 from speccache.format.codec import Codec
 from speccache.format.documents import Plan
 from speccache.writing.assignment import Assignment
+from speccache.writing.lockstep import largest_first
 from speccache.writing.planning import Planner
-from speccache.writing.shard_order import largest_first
 from speccache_forward.pack_sizes import PACK_TOKENS, consecutive_packs, even_packs
 from speccache_forward.prefixes import Pack, PrefixTree
 

@@ -186,6 +186,12 @@ class ForwardProducer(Producer):
         return self._runner.useful_share() if self._runner else 1.0
 
     @torch.no_grad()
+    def idle(self) -> bool:
+        assert self._runner is not None
+        with self._running():
+            return self._runner.idle()
+
+    @torch.no_grad()
     def finish(self) -> None:
         assert self._runner is not None
         self._runner.finish()
@@ -241,6 +247,8 @@ class ForwardProducer(Producer):
                 resumes = "a lower --engine-option block_tokens=N"
             elif self._settings.generate:
                 resumes, restarts = "--fsdp on more ranks", "--engine-option decode_tokens=N"
+            if self._forwards is not None and self._forwards.recorder.separation:
+                restarts += ", or --engine-option pack=false,"
             raise OutOfMemoryError(
                 f"{self._target.device} ran out of memory. Run the command again with more free "
                 f"memory, with {resumes}, or with --engine-option reject_longer_than=N to leave "

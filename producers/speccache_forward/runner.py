@@ -64,6 +64,10 @@ class Runner:
     def begin(self) -> None:
         """Called between the checks and this rank's first sample."""
 
+    def idle(self) -> bool:
+        """Serve the other ranks while this one waits for work. Return whether any had some."""
+        return False
+
     def finish(self) -> None:
         """Called once this rank has no forward left."""
 

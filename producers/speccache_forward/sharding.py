@@ -141,11 +141,12 @@ class ShardedRunner(Runner):
     def begin(self) -> None:
         self._own_rows = self._awaited_rows = 0
 
+    def idle(self) -> bool:
+        return self._serve_others(finished=False)[0]
+
     def finish(self) -> None:
-        dummy = torch.ones((1, _DUMMY_TOKENS), dtype=torch.int64, device=self._device)
-        with _naming_lost_ranks():
-            while self._most_rows(0):
-                super()._call(input_ids=dummy)
+        while self._serve_others(finished=True)[1]:
+            pass
         self._has_finished = True
 
     def close(self) -> None:
@@ -171,15 +172,24 @@ class ShardedRunner(Runner):
     def _call(self, **inputs: Any) -> Any:
         with _naming_lost_ranks():
             rows = inputs["input_ids"].numel()
-            self._awaited_rows += self._most_rows(rows)
+            self._awaited_rows += self._agree_on_step(rows, finished=False)[0]
             self._own_rows += rows
             return super()._call(**inputs)
 
-    def _most_rows(self, rows: int) -> int:
-        """Before each forward, the ranks all-reduce its largest size. 0 means that all are done."""
-        most = torch.tensor([rows], device="cpu")
+    def _serve_others(self, *, finished: bool) -> tuple[bool, bool]:
+        """Take one step without work. Return whether any rank had work, and whether any goes on."""
+        with _naming_lost_ranks():
+            rows, anyone_goes_on = self._agree_on_step(0, finished=finished)
+            if rows:
+                dummy = torch.ones((1, _DUMMY_TOKENS), dtype=torch.int64, device=self._device)
+                super()._call(input_ids=dummy)
+        return rows > 0, anyone_goes_on
+
+    def _agree_on_step(self, rows: int, *, finished: bool) -> tuple[int, bool]:
+        """All-reduce the rows of the step's largest forward, and whether any rank is unfinished."""
+        most = torch.tensor([rows, not finished], device="cpu")
         dist.all_reduce(most, dist.ReduceOp.MAX, group=self._host_group)
-        return int(most)
+        return int(most[0]), bool(most[1])
 
 
 def _rules_for_experts(plan: dict[str, str]) -> dict[str, str]:
