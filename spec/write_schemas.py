@@ -8,6 +8,13 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from speccache.format.description import Reject, SampleRecord, ShardHeader
 from speccache.format.documents import Document, HeadDocument, Manifest, Merge, Plan
+from speccache.format.following import (
+    FollowerState,
+    PlannedFiles,
+    RecaptureDifference,
+    ShardSummary,
+    WindowState,
+)
 from speccache.format.model import Model
 
 MODELS: dict[str, type[Model]] = {
@@ -18,6 +25,11 @@ MODELS: dict[str, type[Model]] = {
     "shard-header": ShardHeader,
     "sample-record": SampleRecord,
     "reject": Reject,
+    "planned-files": PlannedFiles,
+    "shard-summary": ShardSummary,
+    "recapture-difference": RecaptureDifference,
+    "window-state": WindowState,
+    "follower-state": FollowerState,
 }
 
 

@@ -20,12 +20,14 @@ from speccache.errors import (
     IncompleteCacheError,
     NotACacheError,
     PreflightError,
+    RejectedSampleError,
     ResourceError,
     SpeccacheError,
     StorageError,
     UnsupportedCacheError,
     UsageError,
 )
+from speccache.following.trainers import unfollow
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.lazy import lazy_names
@@ -78,6 +80,7 @@ __all__ = [
     "PreflightError",
     "Prompt",
     "Recipe",
+    "RejectedSampleError",
     "Reporter",
     "ResourceError",
     "SpeccacheError",
@@ -99,5 +102,6 @@ __all__ = [
     "pack",
     "repair",
     "salvage",
+    "unfollow",
     "validate",
 ]

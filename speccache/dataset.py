@@ -1,9 +1,11 @@
 """A cache as a map-style torch dataset."""
 
+import contextlib
 import copy
 import json
 import operator
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -13,13 +15,19 @@ import torch
 from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
-from speccache.errors import DamagedFileError, UsageError
+from speccache.errors import DamagedFileError, RejectedSampleError, UsageError
+from speccache.following.files import read_window_state
+from speccache.following.reader import FollowedCache, open_followed
+from speccache.following.watch import DEFAULT_TIMEOUT
 from speccache.foreign.declared import Declared, parse_layers
 from speccache.foreign.finding import is_foreign
 from speccache.foreign.reader import ForeignReader, require_declared_layers
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS, Layer
+from speccache.format.following import TRAINER_NAME
+from speccache.format.shard_order import DEFAULT_SHUFFLE_SHARDS, group_bounds, shard_order
 from speccache.reading.cache import Cache
+from speccache.reading.codec_errors import warn_of_coarse_logits
 from speccache.reading.conversations import Conversations, checked_share, in_share
 from speccache.reading.head import Head
 from speccache.reading.indices import as_indices
@@ -32,7 +40,7 @@ from speccache.storage.locations import is_url
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
-    """The samples of a complete cache, ours or another tool's, unshifted and unpadded.
+    """The samples of a cache, ours or another tool's, unshifted and unpadded.
 
     Every read of a cache of ours is checksummed.
 
@@ -40,6 +48,9 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         path: The cache's folder, or its fsspec URL.
         fields: The fields to read beside `input_ids` and `loss_mask`. By default, all.
         layers: The slots of `aux_hidden`, in order. By default, those captured.
+        follow: Open a capture that is still running, or wait for its plan. A read then waits for
+            its shard. A name in place of True tells this trainer from others that follow it.
+        follow_timeout: Seconds to wait while no capture runs. None waits for ever.
         mmap: Return hidden states as views of a private map of the shard, not as copies.
         local_cache: A folder in which to keep what is read from a URL, or decoded from another
             tool's files. Processes may share it.
@@ -53,6 +64,12 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     #: In a view, each sample's index in the cache.
     _indices: NDArray[np.int64] | None = None
+    #: With `follow`, the name by which the capture knows this trainer.
+    _trainer: str | None = None
+    #: With `follow`, how many shards a Loader shuffles together by default. Otherwise None.
+    shuffle_shards: int | None = None
+    #: With `follow`, the `--epochs` of a capture that has a window. Otherwise None.
+    epochs: int | None = None
 
     def __init__(
         self,
@@ -60,6 +77,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         fields: Iterable[str] | str | None = None,
         layers: Iterable[Layer] | str | None = None,
         *,
+        follow: bool | str = False,
+        follow_timeout: float | None = DEFAULT_TIMEOUT,
         mmap: bool = False,
         local_cache: str | os.PathLike[str] | None = None,
         local_cache_bytes: float | None = None,
@@ -79,7 +98,18 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             local_cache=local_cache,
             max_reject_rate=max_reject_rate,
         )
-        reader = open_reader(path, declared, mmap=mmap, local_cache_bytes=local_cache_bytes)
+        if follow is False or follow is None:
+            reader = open_reader(path, declared, mmap=mmap, local_cache_bytes=local_cache_bytes)
+        else:
+            if mmap or local_cache is not None or source_format not in (None, "speccache"):
+                raise UsageError("follow takes no mmap, local_cache or source_format.")
+            self._trainer = _trainer_name(follow)
+            reader = cache = open_followed(path, follow_timeout)
+            require_declared_layers(cache, declared)
+            # The state outlives a window, so that a late trainer has the order of an early one.
+            state = read_window_state(cache.store, cache.manifest.plans[0].id)
+            self.shuffle_shards = state.shuffle_shards if state else DEFAULT_SHUFFLE_SHARDS
+            self.epochs = state.epochs if state and state.state != "complete" else None
         self._start(reader, fields, layers)
 
     @classmethod
@@ -110,6 +140,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         """Return the same samples with another choice among all the cache's fields and layers."""
         dataset = Dataset._over(self._reader, fields, layers)
         dataset._indices = self._indices
+        dataset._trainer, dataset.shuffle_shards = self._trainer, self.shuffle_shards
+        dataset.epochs = self.epochs
         return dataset
 
     def subset(self, indices: Iterable[int] | Iterable[bool] | slice) -> Self:
@@ -118,13 +150,45 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         Args:
             indices: Indices into this Dataset, a slice, or a mask with a bool for each sample.
         """
+        self._refuse_following("subset")
+        return self._view(as_indices(indices, len(self)))
+
+    def first_shards(self, shuffle_shards: int | None = None) -> Self:
+        """Return a view of the first group of shards that a Loader with `shuffle_shards` reads.
+
+        That is a sample from all over the data, which is equal while its capture runs and after.
+        With None, it is all that has been captured so far. Tokens stay readable after an eviction.
+        """
+        reader, count = self._reader, len(self.manifest.shards)
+        shards = None
+        if shuffle_shards is not None:
+            if operator.index(shuffle_shards) < 1:
+                raise UsageError(f"shuffle_shards must be at least 1; got {shuffle_shards}.")
+            shards = shard_order(count, 0)[: group_bounds(count, shuffle_shards)[1]].tolist()
+        if isinstance(reader, FollowedCache):
+            numbers = reader.captured_shards() if shards is None else shards
+            chosen = [i for n in numbers for i in reader.captured_samples(n).indices.tolist()]
+            return self._view(np.flatnonzero(np.isin(self.indices, chosen)))
+        if shards is None:
+            return self
+        return self._view(np.flatnonzero(np.isin(reader.shard_numbers()[self.indices], shards)))
+
+    def _refuse_following(self, method: str) -> None:
+        if self._trainer is not None:
+            raise UsageError(
+                f"A followed Dataset has no `{method}`, since its samples' numbers change if the "
+                "capture rejects one. Capture each part into a cache of its own, with --split, or "
+                "open a complete cache without follow."
+            )
+
+    def _view(self, indices: NDArray[np.int64]) -> Self:
         if name := self._overridden():
             raise UsageError(
                 f"{type(self).__name__} overrides {name}, and a view would renumber its samples. "
                 "Take the view of a plain Dataset, and give its `indices` to "
                 "torch.utils.data.Subset."
             )
-        chosen = self.indices[as_indices(indices, len(self))]
+        chosen = self.indices[indices]
         view = copy.copy(self)
         view._indices = None if np.array_equal(chosen, np.arange(len(self._reader))) else chosen
         return view
@@ -135,6 +199,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         A sample's side depends only on the seed and its `conversation_hash`. This reads the tokens
         of each conversation's first sample, and no hidden state.
         """
+        self._refuse_following("split")
         share, seed = checked_share(share, seed)
         hashes = self._conversations.hashes(self.indices)
         held_out = in_share(hashes, share, seed)
@@ -169,7 +234,10 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     @property
     def manifest(self) -> Manifest:
-        """That of the whole cache, also in a view."""
+        """That of the whole cache, also in a view.
+
+        A running capture's has the planned counts, no sizes, and the plan's id as its digest.
+        """
         return self._reader.manifest
 
     @property
@@ -232,6 +300,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         placement = (last_hidden.device, last_hidden.dtype)
         placed = self._placed_head
         if placed is None or placed[0] != placement:
+            warn_of_coarse_logits(self.manifest, self._reader.name)
             # Read anew, since `head` is the caller's to change, as by training it.
             # A copy made under inference mode could not take part in a later backward pass.
             with torch.inference_mode(False):
@@ -246,7 +315,9 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return self.read(index)
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        return map(self.read, range(len(self)))
+        for index in range(len(self)):
+            with contextlib.suppress(RejectedSampleError):
+                yield self.read(index)
 
     def read(self, index: int, start: int = 0, stop: int | None = None) -> dict[str, torch.Tensor]:
         """Return the tokens `[start:stop]` of a sample, reading only the chunks that hold them."""
@@ -321,6 +392,16 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             f"Dataset({self._reader.name!r}, samples={len(self)}, "
             f"fields={list(self.fields)}, layers={list(self.layers)})"
         )
+
+
+def _trainer_name(follow: object) -> str:
+    name = "trainer" if follow is True else follow
+    if not (isinstance(name, str) and re.fullmatch(TRAINER_NAME, name)):
+        raise UsageError(
+            f"follow takes True, or a name of up to 100 letters, digits, dots, hyphens and "
+            f"underscores; got {follow!r}."
+        )
+    return name
 
 
 def as_dataset(given: object) -> Any:

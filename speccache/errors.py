@@ -97,6 +97,10 @@ class IncompleteCacheError(SpeccacheError):
     exit_code = 1
 
 
+class RejectedSampleError(SpeccacheError, LookupError):
+    """A followed capture planned this sample, and then rejected it at its forward."""
+
+
 class DamagedCacheError(SpeccacheError):
     """A file of the cache is not what its writer published."""
 

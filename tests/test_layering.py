@@ -18,6 +18,7 @@ LAYERS = """
     entry_points extras format home text threads
     codecs fingerprints storage
     reading
+    following
     writing
     capturing foreign
     dataset

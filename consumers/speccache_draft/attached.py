@@ -53,7 +53,7 @@ class AttachedDraft(DraftModel):
         draft = cls(config, head.embedding)
         if settings.draft_vocab_size:
             vocabulary = DraftVocabulary.from_cache(
-                data.train, settings.draft_vocab_size, weights=data.weights
+                data.for_vocabulary, settings.draft_vocab_size, weights=data.weights
             )
             draft.d2t, draft.t2d = vocabulary.d2t, vocabulary.t2d
         draft.lm_head.weight.copy_(head.weight[draft.token_ids()]).mul_(head_scale(head.info))

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from speccache import Dataset, UsageError
 from speccache.plugin import HeadInfo, TargetInfo, read_text
-from speccache_draft.data import TrainingData
+from speccache_draft.data import TrainingData, identify
 from speccache_draft.model import DraftModel
 from speccache_draft.settings import TrainSettings, flag
 
@@ -24,6 +24,7 @@ BEST, METRICS, TENSORBOARD = "best", "metrics.jsonl", "tensorboard"
 #: What a resumed run may change. A cache is identified by its digest, not its path.
 _FREE = {"cache", "out", "max_steps", "max_minutes", "save_every", "validate_every", "tensorboard"}
 _FREE |= {"device", "dtype", "offload", "chunk_tokens", "batch_size", "accumulate"}
+_FREE |= {"follow", "follow_timeout", "epochs"}
 
 
 class CachePlan(BaseModel):
@@ -45,7 +46,7 @@ class ValidationResult(BaseModel):
 class TrainingRecord(BaseModel):
     step: int
     settings: TrainSettings
-    #: Those of several caches are joined with commas.
+    #: Those of several caches are joined with commas. With --shuffle-shards, the plans' ids.
     digest: str
     #: Merged or mixed caches have several, which may differ in data, template and weights.
     plans: tuple[CachePlan, ...]
@@ -62,10 +63,14 @@ class TrainingRecord(BaseModel):
 
     def open_data(self, known: Dataset | None = None) -> TrainingData:
         """Open the caches that the draft was trained on. `known` may be one of them, moved."""
-        caches = []
+        caches, by_shards = [], self.settings.shuffle_shards
         for path, digest in zip(self.settings.cache, self.digest.split(","), strict=False):
-            cache = known if known and known.manifest.digest == digest else Dataset(path, fields=())
-            if cache.manifest.digest != digest:
+            if known and identify(known, by_shards) == digest:
+                cache = known
+            else:
+                cache = Dataset(path, fields=(), follow=self.settings.follow, follow_timeout=0)
+                cache = cache.first_shards()
+            if identify(cache, by_shards) != digest:
                 raise UsageError(f"{path} holds another cache now.")
             caches.append(cache)
         return TrainingData(self.settings, caches)

@@ -80,10 +80,18 @@ class TrainSettings(Settings):
     cache_weights: Weights | None = Field(
         None, description="How often an epoch holds each cache's samples, like 1,2.5."
     )
+    follow: bool = Field(False, description="Train while the cache is being captured.")
+    follow_timeout: float | None = Field(
+        None, gt=0, description="Seconds to wait while no capture runs. Default: 1800."
+    )
+    shuffle_shards: int | None = _count(
+        None, "Shuffle only so many shards together. Default: all, or as a followed capture says."
+    )
     out: Folder = Field(description="The draft's folder: new, or a run to resume.")
     algorithm: Algorithm = Field("dspark", description="dspark, dflash, eagle3 or external.")
 
     max_steps: int | None = _count(None, "Stop at this step. With no limit: one epoch.", least=0)
+    epochs: int | None = _count(None, "Stop after so many epochs.")
     max_minutes: float | None = Field(None, gt=0, description="Stop this run after so long.")
     save_every: int = _count(500, "Steps between checkpoints.")
     validation_share: float | None = Field(
@@ -131,6 +139,14 @@ class TrainSettings(Settings):
             )
         if self.validate_every and not self.validation_share:
             raise UsageError("--validate-every has no effect without --validation-share.")
+        if self.follow_timeout and not self.follow:
+            raise UsageError("--follow-timeout has no effect without --follow.")
+        if self.follow and (self.cache[1:] or self.cache_weights or self.validation_share):
+            raise UsageError(
+                "--follow reads every sample of one capture once an epoch. Give one --cache, and "
+                "leave out --cache-weights and --validation-share. To measure the draft, capture "
+                "held-out rows into a small cache, and give that to `speccache evaluate --cache`."
+            )
         own = _DEFAULTS[self.algorithm]
         for name in sorted(set[str]().union(*_DEFAULTS.values()) - own.keys()):
             if getattr(self, name) is not None:

@@ -11,6 +11,8 @@ from speccache import SpeccacheError
 from speccache_draft.ranks import sum_over_ranks
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# A rank that waits so long for data after a signal is waiting for a capture, as are the others.
+_WAIT_SECONDS = 5
 
 
 class StoppedError(SpeccacheError):
@@ -29,6 +31,7 @@ class DeferredSignals:
         self._device = device
         #: Those that have reached this rank.
         self.received: set[int] = set()
+        self._is_waiting = False
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -39,6 +42,27 @@ class DeferredSignals:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    @contextlib.contextmanager
+    def ending_a_wait(self, step: int) -> Iterator[None]:
+        """After a signal, raise StoppedError in a block that does not end soon."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def stop(*_: object) -> None:
+            raise StoppedError(signal.Signals(min(self.received)), step)
+
+        before = signal.signal(signal.SIGALRM, stop)
+        self._is_waiting = True
+        if self.received:
+            signal.alarm(_WAIT_SECONDS)
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+            signal.alarm(0)
+            signal.signal(signal.SIGALRM, before)
 
     def on_any_rank(self) -> signal.Signals | None:
         """Return a signal that some rank has received. This is a collective, and a barrier."""
@@ -51,3 +75,5 @@ class DeferredSignals:
         if number == signal.SIGINT and number in self.received:
             raise KeyboardInterrupt
         self.received.add(number)
+        if self._is_waiting:
+            signal.alarm(_WAIT_SECONDS)

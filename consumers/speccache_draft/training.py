@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from speccache import Dataset, Loader, Reporter, UsageError
+from speccache import Dataset, IncompleteCacheError, Loader, Reporter, UsageError
 from speccache.plugin import Rank
 from speccache_draft import folder
 from speccache_draft.algorithms import find_algorithm
@@ -44,8 +44,9 @@ class _Trainer:
     def __init__(
         self, settings: TrainSettings, rank: Rank, device: torch.device, reporter: Reporter
     ) -> None:
-        self.settings, self.rank, self.device, self.reporter = settings, rank, device, reporter
         self.data = data = TrainingData(settings)
+        settings = settings.model_copy(update={"shuffle_shards": data.shuffle_shards})
+        self.settings, self.rank, self.device, self.reporter = settings, rank, device, reporter
         saved = folder.read_checkpoint(settings, data)
         torch.manual_seed(settings.seed)
         self.draft = draft = find_algorithm(settings.algorithm).create(settings, data)
@@ -62,6 +63,7 @@ class _Trainer:
             settings.batch_size,
             seed=settings.seed,
             max_length=settings.max_length,
+            shuffle_shards=settings.shuffle_shards,
             weights=settings.cache_weights,
             device=device,
         )
@@ -74,7 +76,7 @@ class _Trainer:
         self.metrics = Metrics(reporter, saved.get("metrics", {}) if saved else {})
         self.signals = DeferredSignals(device)
         self.step, self.has_checkpoint = saved["step"] if saved else 0, bool(saved)
-        self.waited = 0.0
+        self.waited, self.is_finished = 0.0, False
 
         # Ranks that start from different weights would train on without any error.
         if sum_over_ranks(torch.tensor(self.step, device=device)) != self.step * rank.world_size:
@@ -103,6 +105,8 @@ class _Trainer:
             self._save()
             # A rank that exited before rank 0 had saved would make its launcher kill the job.
             received = self.signals.on_any_rank()
+            if self.is_finished and not received:
+                self.loader.unfollow()
         log = self.metrics.of_this_run("train")
         if log and not any(entry["positions"] for entry in log):
             self.reporter.warn("No batch had a supervised token to predict. Raise --max-length.")
@@ -122,15 +126,20 @@ class _Trainer:
 
     def _loop(self, deadline: float) -> None:
         settings, first_step, is_late = self.settings, self.step, False
-        last_step = settings.max_steps
-        if last_step is None and settings.max_minutes is None:
-            last_step = -(-len(self.loader) // settings.accumulate)
+        last_step, epochs = settings.max_steps, settings.epochs
+        if (last_step, epochs, settings.max_minutes) == (None, None, None):
+            if settings.shuffle_shards:  # A running capture does not know its steps yet.
+                epochs = 1
+            else:
+                last_step = -(-len(self.loader) // settings.accumulate)
+        expected = self._expected_steps(last_step, epochs)
         validate_every = settings.validate_every or settings.save_every
-        with contextlib.closing(self._endless_batches()) as batches:
+        with contextlib.closing(self._batches(epochs)) as batches:
             # What is due at a step comes first, so that a resume does what a signal put off.
             while not self.signals.on_any_rank():
                 step = self.step
-                ends = is_late or (last_step is not None and step >= last_step)
+                self.is_finished |= last_step is not None and step >= last_step
+                ends = is_late or self.is_finished
                 if ends or step % LOG_STEPS == 0:
                     self.metrics.log_steps(step, learning_rate(settings, step))
                 if step % settings.save_every == 0 and step > first_step and not ends:
@@ -139,26 +148,60 @@ class _Trainer:
                     return
                 if ends:
                     return
-                self._train_step(batches)
-                self.reporter.progress("Training", self.step, last_step, "steps")
+                self.is_finished = not self._train_step(batches)
+                self.reporter.progress("Training", self.step, expected, "steps")
                 late = torch.tensor(int(time.perf_counter() > deadline), device=self.device)
                 is_late = bool(sum_over_ranks(late))
 
-    def _train_step(self, batches: Generator[Batch, None, None]) -> None:
-        settings, rank = self.settings, self.rank
-        self.step += 1
+    def _expected_steps(self, last_step: int | None, epochs: int | None) -> int | None:
+        """Also warn of a run that will outlast the epochs of the capture that it follows."""
+        served = self.data.first.epochs
+        if epochs is None and (served is None or last_step is None):
+            return last_step
+        per_epoch = len(self.loader) / self.settings.accumulate
+        steps = min(last_step or math.inf, math.ceil((epochs or 2**31) * per_epoch))
+        if served is not None and steps > math.ceil(served * per_epoch):
+            self.reporter.warn(
+                f"This run takes {math.ceil(steps / per_epoch)} epochs, and the capture has "
+                f"--epochs {served}. Start the capture again with more, or this run stops there."
+            )
+        return int(steps)
+
+    def _train_step(self, batches: Generator[Batch, None, None]) -> bool:
+        """Return False if the last epoch has no batch left."""
+        settings, rank, position = self.settings, self.rank, self.loader.state_dict()
         sums = torch.zeros(5, device=self.device)
         for part in range(settings.accumulate):
             asked = time.perf_counter()
-            batch = next(batches)
+            batch = self._next_batch(batches, position)
             self.waited += time.perf_counter() - asked
-            seed_at(settings.seed, self.step, part * rank.world_size + rank.number)
+            if batch is None and not part:
+                return False
+            if batch is None:
+                break
+            seed_at(settings.seed, self.step + 1, part * rank.world_size + rank.number)
             loss = self.draft.loss(batch, self.objective)
             loss.total.backward()
             sums += loss_sums(loss)
+        self.step += 1
         sum_over_ranks(sums)
         self.optimizer.step(learning_rate(settings, self.step), loss_weight=sums[1].item())
         self.metrics.add_step(sums)
+        return True
+
+    def _next_batch(
+        self, batches: Generator[Batch, None, None], position: dict[str, Any]
+    ) -> Batch | None:
+        """If the wait for a capture is given up, save the run as it was before this step."""
+        if not self.settings.follow:
+            return next(batches, None)
+        try:
+            with self.signals.ending_a_wait(self.step):
+                return next(batches, None)
+        except (IncompleteCacheError, StoppedError):
+            self.loader.load_state_dict(position)
+            self._save()
+            raise
 
     def _validate(self) -> bool:
         """Validate this step, unless that is done already. Return False if a signal stopped it."""
@@ -191,7 +234,7 @@ class _Trainer:
         except UsageError as error:
             raise UsageError(f"{path}: {error}") from None
 
-    def _endless_batches(self) -> Generator[Batch, None, None]:
-        while True:
+    def _batches(self, epochs: int | None) -> Generator[Batch, None, None]:
+        while epochs is None or self.loader.epoch < epochs:
             for batch in self.loader:
                 yield cast_states(batch, self.dtype)

@@ -210,7 +210,8 @@ class ForwardProducer(Producer):
 
     def _compute(self, batch: Sequence[Prompt]) -> Iterator[Values | Completion | Reject]:
         assert self._forwards is not None
-        if self._sampler is None:
+        # A window gives an answer that it has kept as a part of the prompt.
+        if self._sampler is None or not any(prompt.max_new_tokens for prompt in batch):
             yield from self._forwards.values(batch)
         else:
             stop_ids = self.tokenizer.eos_ids if self.tokenizer else ()

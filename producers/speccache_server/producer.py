@@ -161,6 +161,8 @@ class ServerProducer(Producer, Generic[Checked]):
 
     async def _generate(self, prompt: Prompt) -> _ServedSample | Reject:
         assert self._generator is not None
+        if not prompt.max_new_tokens:  # A window has kept its answer.
+            return _ServedSample(prompt)
         try:
             answer = await self._generator.answer(self._pool, prompt)
         except BadValuesError as error:

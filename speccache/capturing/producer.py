@@ -48,7 +48,10 @@ class Producer(ABC):
 
     @abstractmethod
     def forward(self, batch: Sequence[Prompt]) -> Iterable[Mapping[str, Any] | Completion | Reject]:
-        """Give each prompt's values by field, in order. They may depend on this batch alone."""
+        """Give each prompt's values by field, in order. They may depend on this batch alone.
+
+        Only a prompt with `max_new_tokens` gets an answer: a window gives a kept one as tokens.
+        """
 
     def stream(
         self, prompts: Iterable[Prompt]
@@ -71,6 +74,13 @@ class Producer(ABC):
     def useful_share(self) -> float:
         """Return the share of the time in `forward` so far that was not a wait for other ranks."""
         return 1.0
+
+    def idle(self) -> bool:
+        """Called while a window is full. A collective producer serves one step of the others here.
+
+        Return whether any other rank is at work.
+        """
+        return False
 
     def finish(self) -> None:  # noqa: B027
         """Called after this rank's last batch. A collective producer serves the others here."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from speccache.capturing.command_line import command_line
 from speccache.capturing.config_file import over_config
 from speccache.capturing.producer import Producer
 from speccache.capturing.settings import CaptureSettings
@@ -45,6 +46,7 @@ class Capture:
         self._rewrite = rewrite
         #: Where this rank's time went, once it has computed something.
         self._time: dict[str, Any] | None = None
+        self._command = command_line(settings)
         settings = settings.with_sampling_defaults()
         make_producer = load_plugin(PRODUCERS, settings.engine, "--engine")
         make_source = make_source or load_plugin(
@@ -106,10 +108,13 @@ class Capture:
             shard_tokens=settings.shard_tokens,
             max_reject_rate=settings.max_reject_rate,
             max_bytes=settings.max_bytes,
+            window=settings.window,
+            epochs=settings.epochs,
             stall_timeout=settings.stall_timeout,
             reporter=self._reporter,
             rewrite=self._rewrite,
             _settings=settings.model_dump(mode="json"),
+            _command=self._command,
             **more,
         )
 
@@ -134,7 +139,7 @@ def produce(producer: Producer, writer: Writer, reporter: Reporter) -> None:
         if producer.looks_ahead:
             _write_stream(producer, writer)
         else:
-            for batch in writer.batches():
+            for batch in writer.batches(on_idle=producer.idle):
                 _write_batch(producer, writer, batch)
         with writer._timeline.pause("ranks") if producer.collective else contextlib.nullcontext():
             producer.finish()
@@ -163,7 +168,7 @@ def _write(producer: Producer, writer: Writer, prompt: Prompt, values: Any) -> N
 
 def _write_stream(producer: Producer, writer: Writer) -> None:
     due: deque[Prompt] = deque()
-    batches = writer.batches(ahead=True)
+    batches = writer.batches(ahead=True, on_idle=producer.idle)
     needs_stream = True
 
     def prompts() -> Iterator[Prompt]:

@@ -191,6 +191,10 @@ class CaptureSettings(Settings):
 
     max_reject_rate: Number = Field(default=0.05, ge=0, le=1)
     max_bytes: Annotated[Integer | None, BeforeValidator(_byte_count)] = Field(default=None, gt=0)
+    window: Annotated[Integer | None, BeforeValidator(_byte_count)] = Field(
+        default=None, gt=0, lt=2**53
+    )
+    epochs: Integer | None = Field(default=None, gt=0, lt=2**20)
     stall_timeout: Number = Field(default=1800, gt=0)
     dry_run: bool = False
 

@@ -9,6 +9,7 @@ from functools import partial
 
 import xxhash
 
+from speccache.checks import window
 from speccache.checks.result import Validation
 from speccache.checks.shard import ShardChecker
 from speccache.errors import DamagedFileError, Problem, StorageError
@@ -144,7 +145,10 @@ class IntegrityCheck:
         if not is_merged and (self._result.complete or store.exists(paths.PLAN)):
             with self._noting(paths.PLAN):
                 plan = folder.read_plan(store)
-        if not self._result.complete:
+        if plan and plan.has_window and not self._result.complete:
+            self._result.has_window = True
+            self._result.problems += window.check_other_files(store, plan)
+        elif not self._result.complete:
             progress = (
                 folder.describe_progress(store)
                 if plan or is_merged
@@ -160,10 +164,21 @@ class IntegrityCheck:
                 folder.verify_file(
                     store, folder.read_document(store, paths.HEAD, HeadDocument).weights
                 )
-        numbers = sorted(folder.published_shards(store))
-        tasks = [partial(self._check_planned_shard, ShardChecker(plan), plan, n) for n in numbers]
-        for _ in self._run_all(tasks, [store.size(paths.shard(number)) for number in numbers]):
+        sizes = folder.shard_sizes(store)
+        check = self._check_evictable_shard if plan.has_window else self._check_planned_shard
+        tasks = [partial(check, ShardChecker(plan), plan, number) for number in sizes]
+        for _ in self._run_all(tasks, [*sizes.values()]):
             pass
+
+    def _check_evictable_shard(self, checker: ShardChecker, plan: Plan, number: int) -> ShardResult:
+        """Damage is found twice. A shard that was evicted or replaced during the read is not."""
+        for _ in range(2):
+            description, problems = self._check_planned_shard(checker, plan, number)
+            if not problems:
+                break
+            if not self._store.exists(paths.shard(number)):
+                return None, []
+        return description, problems
 
     def _check_planned_shard(self, checker: ShardChecker, plan: Plan, number: int) -> ShardResult:
         problems: list[Problem] = []
@@ -172,6 +187,8 @@ class IntegrityCheck:
             open_shard(self._store, plan, number) as shard,
         ):
             problems += checker.check(shard.file, shard.description, None)
+            if plan.has_window and not problems:
+                problems += window.check_against_summary(self._store, plan, shard)
             return shard.description, problems
         return None, problems
 

@@ -6,6 +6,7 @@ from speccache.checks.findings import Judgement
 from speccache.checks.fit import Fit
 from speccache.errors import Problem
 from speccache.reading import folder
+from speccache.writing.window.capture import HOW_TO_FIX
 
 _RECAPTURE = (
     "The values were written so, and no copy will fix them: capture again into a new folder."
@@ -26,6 +27,8 @@ class Validation:
     judgements: list[Judgement] = field(default_factory=list)
     #: Whether the draft fits, if one was given. A misfit does not make the cache invalid.
     fit: Fit | None = None
+    #: Whether it is a capture with a window, which is valid if all that is there is intact.
+    has_window: bool = False
 
     @property
     def valid(self) -> bool:
@@ -42,6 +45,8 @@ class Validation:
         if any(problem.in_values for problem in self.problems):
             failed = any((j.check, j.verdict) == ("teacher", "failed") for j in self.judgements)
             return ("Check that --teacher is the right model. " if failed else "") + _RECAPTURE
+        if self.has_window:
+            return HOW_TO_FIX
         if self.complete:
             return folder.HOW_TO_REPAIR
         if len(self.problems) > 1:

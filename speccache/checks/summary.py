@@ -7,6 +7,7 @@ from typing import Any
 from speccache.checks.cut_answers import describe_cut_answers
 from speccache.checks.field_sizes import Members, planned_fields, stored_fields
 from speccache.checks.repeats import count_repeats
+from speccache.checks.window import describe_window
 from speccache.errors import DamagedCacheError, DamagedFileError
 from speccache.foreign.declared import Declared
 from speccache.foreign.finding import is_foreign
@@ -102,15 +103,19 @@ def _describe_plan(store: Store, plan: Plan | None) -> dict[str, Any]:
     summary = {"path": store.name, "complete": False, "digest": None}
     if plan is None:
         return summary | dict.fromkeys([*Totals.model_fields, "bytes"], 0) | {"progress": None}
-    published = folder.published_shards(store)
+    published = folder.shard_sizes(store)
     done = [number for number in range(len(plan.shards)) if number in published]
-    written = [*map(paths.shard, done), paths.PLAN, paths.HEAD, paths.WEIGHTS]
+    others = [path for path in (paths.PLAN, paths.HEAD, paths.WEIGHTS) if store.exists(path)]
     generated = {paths.shard(n): plan.shards[n].samples for n in done if plan.generates}
     return {
         **summary,
-        **describe_cut_answers(store, generated),
+        **(
+            {"window": describe_window(store, plan, published)}
+            if plan.has_window
+            else describe_cut_answers(store, generated)
+        ),
         **plan.totals.model_dump(),
-        "bytes": sum(store.size(path) for path in written if store.exists(path)),
+        "bytes": sum(published[number] for number in done) + sum(map(store.size, others)),
         "planned_bytes": plan.planned_bytes,
         "shards": len(plan.shards),
         "progress": {

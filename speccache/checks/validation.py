@@ -21,6 +21,10 @@ from speccache.reporting import Reporter
 from speccache.storage import open_snapshot
 from speccache.writing.runs import old_fsdp_warning
 
+_NEEDS_A_COMPLETE_CACHE = (
+    "that takes a complete cache, such as one of the same command with --limit 100 and no --window"
+)
+
 
 def validate(
     path: str | os.PathLike[str],
@@ -91,7 +95,6 @@ def validate(
             result.problems += findings.problems
             result.warnings += findings.warnings
             return result
-    result.judgements += [
-        Judgement(name, "could not be judged", "fix the problems first") for name in asked
-    ]
+    cause = _NEEDS_A_COMPLETE_CACHE if result.has_window else "fix the problems first"
+    result.judgements += [Judgement(name, "could not be judged", cause) for name in asked]
     return result

@@ -14,6 +14,7 @@ from speccache.cli import (
     convert_command,
     copy_command,
     repair_commands,
+    window,
 )
 from speccache.cli.repeats import describe_repeats
 from speccache.cli.terminal import Terminal, warned_of
@@ -30,6 +31,7 @@ _CORE_COMMANDS: dict[str, Callable[..., None]] = {
     "copy": copy_command.copy,
     "merge": repair_commands.merge,
     "repair": repair_commands.repair,
+    "unfollow": window.unfollow,
 }
 # click's UsageError. Newer versions of typer bring a private copy of click.
 _ParseError: Any = typer.BadParameter.__base__

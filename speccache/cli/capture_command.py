@@ -7,11 +7,12 @@ import typer
 from speccache.capturing.config_file import over_config
 from speccache.capturing.run import Capture
 from speccache.capturing.settings import CaptureSettings
-from speccache.checks.summary import describe_answers, describe_manifest
+from speccache.checks.summary import describe_answers, describe_manifest, inspect
 from speccache.cli import preflight, views
 from speccache.cli.flags import flag, given_flags, switch
 from speccache.cli.terminal import JsonFlag, Terminal
 from speccache.format.codec import CODEC_HELP
+from speccache.format.documents import WINDOW_FEATURE
 from speccache.storage import open_store
 from speccache.writing.preflight import Preflight
 from speccache.writing.ranks import Rank
@@ -104,6 +105,13 @@ def capture(
         float | None, flag("SHARE", "Stop past this share of rejects. Default: 0.05.")
     ] = None,
     max_bytes: Annotated[str | None, flag("SIZE", "Refuse a larger cache, like 2TB.")] = None,
+    window: Annotated[
+        str | None,
+        flag("SIZE", "Keep at most this much of the shards, like 2TB, for trainers that follow."),
+    ] = None,
+    epochs: Annotated[
+        int | None, flag("N", "With --window: how many the trainers read. Default: 1.")
+    ] = None,
     shard_tokens: Annotated[
         int | None, flag("N", "Tokens per shard. Default: by the cache's size.")
     ] = None,
@@ -162,6 +170,12 @@ def capture(
 
             manifest = job.run(announce)
             store = open_store(settings.out)
+            if WINDOW_FEATURE in manifest.required_features:
+                report = {} if terminal.quiet else inspect(settings.out)
+                report |= {"dry_run": False, "settings": effective, "time": job._time}
+                rows = {"trainers": "have all that they still need"} | summary_rows(job._time)
+                terminal.result(report, views.table(f"{settings.out}: the capture has ended", rows))
+                return
             report = describe_manifest(store, manifest)
             if not terminal.quiet:
                 report |= describe_answers(store, manifest)

@@ -13,7 +13,7 @@ from speccache.checks.sample_text import inspect_sample
 from speccache.checks.samples import open_samples
 from speccache.checks.statistics import collect_statistics
 from speccache.checks.teacher.settings import Teacher
-from speccache.cli import page, views
+from speccache.cli import page, views, window
 from speccache.cli.flags import (
     CacheArgument,
     FromFlag,
@@ -112,14 +112,17 @@ def _validation_lines(cache: str, found: Validation) -> Iterator[str]:
         wanted, stored = list(found.fit.layers or ()), list(found.fit.stored_layers)
         if not found.fit.misfits and wanted not in ([], ["final"], stored):
             yield f"  Read the cache with layers={wanted}: as stored, its slots are {stored}."
+    size = format_bytes(found.bytes)
+    if found.valid and found.has_window:
+        yield f"All that is in the window of {cache} is valid: {found.samples:,} samples, {size}"
+        return
     if found.valid:
-        size = format_bytes(found.bytes)
         yield f"{cache} is valid: {found.samples:,} samples, {size}, digest {found.digest}"
         return
     yield from map(str, found.problems)
     count = len(found.problems)
     # Its lack of a manifest is one problem.
-    is_only_unfinished = not found.complete and count == 1
+    is_only_unfinished = not (found.complete or found.has_window) and count == 1
     verdict = f"invalid: {format_count(count, 'problem')}"
     yield f"{cache} is {'incomplete' if is_only_unfinished else verdict}. {found.remedy}"
 
@@ -148,7 +151,8 @@ def inspect(
         for warning in (*report.get("warnings", ()), *report.get("problems", ())):
             terminal.warn(warning)
         if sample is None and file is None:
-            terminal.result(report, views.summary(report))
+            of_window = window.lines(report) if "window" in report else ()
+            terminal.result(report, [*of_window, *views.summary(report)])
             if missing := report.get("missing_files"):
                 terminal.warn(f"Files are missing: {name_some(missing)}. Run `speccache validate`.")
                 raise typer.Exit(1)

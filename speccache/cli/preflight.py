@@ -9,7 +9,7 @@ from rich.text import Text
 from speccache.capturing.run import Capture
 from speccache.checks.sample_text import SpanDecoder
 from speccache.checks.summary import describe_contents
-from speccache.cli import views
+from speccache.cli import views, window
 from speccache.cli.terminal import Terminal
 from speccache.format.codec import Codec
 from speccache.reporting import format_bytes
@@ -31,6 +31,7 @@ def _report(preflight: Preflight) -> dict[str, Any]:
         "bytes_by_codec": preflight.bytes_by_codec,
         "bytes_to_write": preflight.bytes_to_write,
         "free_bytes": preflight.free_bytes,
+        "window": preflight.window,
         "shards": len(plan.shards),
         "shards_done": preflight.shards_done,
         "complete": preflight.complete,
@@ -59,6 +60,8 @@ def _lines(preflight: Preflight) -> Iterator[str | Text]:
         rows["shards"] += f", {preflight.shards_done:,} written already"
     title = "Plan, if every answer reaches --max-new-tokens" if preflight.plan.generates else "Plan"
     yield from views.table(title, rows)
+    if preflight.window:
+        yield from views.table("Window", window.planned_rows(preflight.window, report["bytes"]))
     yield from views.table("Fields", views.field_rows(report))
     counts = {
         name.replace("_", " "): f"{count:,}"

@@ -115,6 +115,8 @@ def summary(report: Mapping[str, Any]) -> Iterator[str | Text]:
     elif (progress := report["progress"]) is None:
         yield f"{report['path']}: incomplete, with the data not yet prepared. {HOW_TO_FINISH}"
         return
+    elif "window" in report:
+        yield from table("Planned", counts(report))
     else:
         rows = {
             "written": f"{progress['shards']:,} of {report['shards']:,} shards, "

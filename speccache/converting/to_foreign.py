@@ -26,10 +26,10 @@ from speccache.format import paths
 from speccache.format.description import CONVERSATION
 from speccache.format.hashing import field_meaning
 from speccache.format.identity import differences
+from speccache.format.paths import HARMLESS
 from speccache.reading.folder import OURS
 from speccache.reporting import format_bytes, name_some
 from speccache.storage import Store
-from speccache.writing.preflight import HARMLESS
 from speccache.writing.ranks import Rank
 
 

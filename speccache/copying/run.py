@@ -24,6 +24,7 @@ from speccache.format.documents import Manifest, ShardEntry, unseal
 from speccache.format.hashing import block_checksum, stream_checksum
 from speccache.format.limits import MAX_DOCUMENT_BYTES
 from speccache.format.model import FileEntry
+from speccache.format.paths import HARMLESS
 from speccache.grouping import within_budget
 from speccache.reading import folder
 from speccache.reading.description import framing_checksum, read_description
@@ -32,7 +33,6 @@ from speccache.storage import File, open_snapshot
 from speccache.storage.locations import is_hub_repository, is_url, require_apart
 from speccache.text import open_text
 from speccache.threads import ThreadPool
-from speccache.writing.preflight import HARMLESS
 
 Entry = FileEntry | ShardEntry
 Result = TypeVar("Result")

@@ -27,7 +27,9 @@ from speccache.format.model import (
 from speccache.format.target import HeadInfo, TargetInfo, TokenizerInfo
 
 FORMAT_VERSION = 1
-KNOWN_FEATURES: frozenset[str] = frozenset({COMPACT_2})
+#: In the plan of a capture that may evict its shards.
+WINDOW_FEATURE = "window"
+KNOWN_FEATURES = frozenset({COMPACT_2, WINDOW_FEATURE})
 
 _SEAL = re.compile(rb'\{"checksum": "([0-9a-f]{32})",\n')
 
@@ -101,6 +103,16 @@ class Plan(PlanSummary, Document):
     @pydantic.model_validator(mode="after")
     def _add_features(self) -> Self:
         return self._require_features([self.codec])
+
+    @property
+    def has_window(self) -> bool:
+        return WINDOW_FEATURE in self.required_features
+
+    def with_window(self, has_window: bool) -> "Plan":
+        """The plan's id does not depend on it, so the shards are those of an ordinary capture."""
+        features = [name for name in self.required_features if name != WINDOW_FEATURE]
+        features += [WINDOW_FEATURE] if has_window else []
+        return self.model_copy(update={"required_features": tuple(features)})
 
 
 class Merge(Document):

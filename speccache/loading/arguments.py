@@ -5,6 +5,7 @@ import numbers
 import sys
 from collections.abc import Mapping, Sequence
 
+from speccache.dataset import Dataset
 from speccache.errors import UsageError
 from speccache.writing.ranks import Rank
 
@@ -66,3 +67,20 @@ def given_rank(rank: int | None, world_size: int | None) -> Rank | None:
             f"got {rank} and {world_size}."
         )
     return Rank(int(rank), int(world_size))
+
+
+def require_followable(datasets: Sequence[Dataset], **options: object) -> None:
+    """A running capture serves each of its samples once an epoch, in its own order of shards."""
+    if all(dataset.shuffle_shards is None for dataset in datasets):
+        return
+    if len(datasets) > 1 or datasets[0]._indices is not None:
+        raise UsageError(
+            "A Loader follows one whole capture. Give it that Dataset alone, and not a view. To "
+            "mix data, capture it together, with --data repeated."
+        )
+    for name, value in options.items():
+        if value is not None:
+            raise UsageError(
+                f"A followed capture gives every sample once an epoch, as it is written. Leave out "
+                f"{name}, or open a complete cache without follow."
+            )

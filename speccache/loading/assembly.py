@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -19,10 +19,11 @@ from speccache.loading.collate import attention_mask, padding_value
 from speccache.loading.memory import Batch, Delivery, Destination
 from speccache.loading.order import Numbers
 from speccache.loading.packing import packed_filler, packed_layout, padded_lengths
+from speccache.loading.shard_schedule import Position
 from speccache.loading.skipping import DamagedSamplesError, Skipper
 from speccache.reading import wide_rows
 from speccache.reading.tensors import as_array
-from speccache.reading.work_stealing import Readers, Share
+from speccache.reading.work_stealing import Readers, Share, Task
 
 
 class _Key(NamedTuple):
@@ -51,27 +52,43 @@ class Assembler:
     skipper: Skipper | None = None
 
     def prefetch(
-        self, steps: Iterable[tuple[Numbers, int]], *, ahead: int, threads: int
-    ) -> Generator[tuple[dict[str, torch.Tensor], int], None, None]:
+        self,
+        steps: Iterator[tuple[Numbers, Position] | None],
+        wait: Callable[[], None],
+        *,
+        ahead: int,
+        threads: int,
+    ) -> Generator[tuple[dict[str, torch.Tensor], Position], None, None]:
         """Yield each step's batch with its position. An error is raised at its own step.
 
         At most `ahead` batches are in flight, which is the backpressure on the reading threads.
+        A step of None is not known yet. `wait` is called for it once no batch is in flight.
         """
         if self._wide_keys:
             # Import them now: a child forked while a reading thread imports would wait forever.
             wide_rows.load_loops()
         with Readers(threads) as readers:
-            started = (
-                (readers.submit(partial(self._deliver, samples, readers.share)), samples, position)
-                for samples, position in steps
-            )
-            pending = deque(itertools.islice(started, ahead))
-            while pending:
+            pending = deque[tuple[Task[Delivery], Numbers, Position]]()
+
+            def start_more() -> bool:
+                """Return whether the next step has to be waited for."""
+                for step in itertools.islice(steps, ahead - len(pending)):
+                    if step is None:
+                        return True
+                    task = readers.submit(partial(self._deliver, step[0], readers.share))
+                    pending.append((task, *step))
+                return False
+
+            while True:
+                while not pending and start_more() and not pending:
+                    wait()
+                if not pending:
+                    return
                 task, samples, position = pending.popleft()
                 delivery = task.result()
                 if self.skipper is not None:
                     self.skipper.count(samples)
-                pending.extend(itertools.islice(started, 1))
+                start_more()
                 yield delivery.receive(), position
 
     def _deliver(self, samples: Numbers, share: Share) -> Delivery:

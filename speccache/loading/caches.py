@@ -59,6 +59,18 @@ class Caches:
                 named[str(number)] = weight
         return groups, named
 
+    def shard_numbers(self) -> tuple[NDArray[np.int64], int]:
+        """Return each sample's shard, counted through all caches, and the number of shards."""
+        parts, count = [], 0
+        for dataset in self.datasets:
+            parts.append(count + dataset._numbers_in_view(dataset._reader.shard_numbers()))
+            count += len(dataset.manifest.shards)
+        return np.concatenate(parts), count
+
+    def plan_ids(self) -> list[str]:
+        """Identify each cache by what it had before its first shard, and keeps once complete."""
+        return [",".join(plan.id for plan in one.manifest.plans) for one in self.datasets]
+
     def read_into(
         self, sample: int, targets: Mapping[str, NDArray[Any] | CodeRows], share: Share
     ) -> None:

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import os
 import warnings
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,15 +17,18 @@ from speccache.loading.arguments import (
     checked_skip_rate,
     checked_weights,
     given_rank,
+    require_followable,
     require_whole,
 )
 from speccache.loading.assembly import Assembler
 from speccache.loading.caches import Caches
 from speccache.loading.layout import Layout, make_layout
+from speccache.loading.lengths import SampleLengths
 from speccache.loading.memory import Destination, choose_device
 from speccache.loading.order import Mixture, permutation
-from speccache.loading.packing import padded_lengths
 from speccache.loading.schedule import Batching, Schedule
+from speccache.loading.shard_epochs import Batches, ShardEpochs
+from speccache.loading.shard_schedule import Position
 from speccache.loading.skipping import Skipper, skip_limit
 from speccache.threads import available_cores
 from speccache.writing.ranks import Rank
@@ -47,6 +51,8 @@ class Loader:
         max_length: Read only each sample's first tokens.
         layout: The name of a trainer whose batches to yield instead, such as `"deepspec"`.
         layout_options: That layout's own settings.
+        shuffle_shards: Read the shards in turn, and shuffle only so many together. That is the
+            order of a followed Dataset, whose own `shuffle_shards` is the default.
         max_tokens: Pack samples into one row of at most this many tokens.
         cp_size: Pad packed samples for `cp_slice`, as `pack` does.
         group_by_length: Choose a batch's samples so that it has less padding, or is fuller.
@@ -74,6 +80,7 @@ class Loader:
         layout: str | None = None,
         *,
         layout_options: Mapping[str, Any] | None = None,
+        shuffle_shards: int | None = None,
         max_tokens: int | None = None,
         cp_size: int | None = None,
         group_by_length: bool = False,
@@ -91,6 +98,7 @@ class Loader:
     ) -> None:
         require_whole(1, batch_size=batch_size, max_tokens=max_tokens, max_length=max_length)
         require_whole(1, cp_size=cp_size, limit=limit, threads=threads, prefetch=prefetch)
+        require_whole(1, shuffle_shards=shuffle_shards)
         require_whole(0, seed=seed, rank=rank, world_size=world_size)
         if batch_size and max_tokens:
             raise UsageError("Give batch_size for padded batches or max_tokens for packed ones.")
@@ -105,8 +113,13 @@ class Loader:
         self._made_in_worker = torch.utils.data.get_worker_info() is not None
         self._given_rank = given_rank(rank, world_size)
         self._caches = Caches(dataset)
+        require_followable(
+            self._caches.datasets, weights=weights, limit=limit, skip_damaged=skip_damaged or None
+        )
+        self._follows = self._caches.datasets[0].shuffle_shards is not None
+        shuffle_shards = shuffle_shards or self._caches.datasets[0].shuffle_shards
         weights = checked_weights(weights, len(self._caches.datasets))
-        lengths = self._lengths = self._caches.lengths
+        lengths = self._caches.lengths
         self._layout: Layout | None = None
         if layout is not None:
             datasets = self._caches.datasets
@@ -120,24 +133,22 @@ class Loader:
             )
             self._caches = Caches([self._layout.select(one) for one in datasets])
             max_tokens = None if batch_size else self._layout.max_tokens
-        if max_length:
-            lookahead = self._layout.lookahead if self._layout else 0
-            self._lengths = np.minimum(lengths, min(max_length, int(lengths.max())) + lookahead)
-            lengths = np.minimum(lengths, max_length)
-        self._spans = padded_lengths(lengths, cp_size)
+            if (
+                self._follows
+                and self._layout.min_width
+                and not self._layout.packed
+                and not max_length
+            ):
+                raise self._layout.refusal(
+                    "pads to the longest sample, which a running capture does not know yet. Give "
+                    "max_length."
+                )
+        lookahead = self._layout.lookahead if self._layout else 0
+        self._lengths = SampleLengths(lengths, max_length, lookahead, cp_size, max_tokens)
         if batch_size and self._layout and self._layout.max_tokens:
-            _warn_of_cuts(self._layout, int(np.sort(lengths)[-batch_size:].sum()))
-        if max_tokens and self._spans.max() > max_tokens:
-            fits = max_tokens - max_tokens % (2 * cp_size if cp_size else 1)
-            raise UsageError(
-                f"The longest sample takes {self._spans.max():,} tokens, and max_tokens is "
-                f"{max_tokens:,}. Raise it"
-                + (f", or cut samples with max_length={fits}." if fits else ".")
-            )
+            _warn_of_cuts(self._layout, int(np.sort(self._lengths.spans)[-batch_size:].sum()))
         self._seed, self._shuffle, self._cp_size = int(seed), bool(shuffle), cp_size
-        self._mixture = Mixture(
-            len(self._lengths), *self._caches.groups(weights), limit, self._seed
-        )
+        self._mixture = Mixture(len(lengths), *self._caches.groups(weights), limit, self._seed)
         size = int(max_tokens or batch_size or _DEFAULT_BATCH_SIZE)
         self._batching = Batching(size, bool(max_tokens), bool(group_by_length), drop_last)
         self._device, self._pin_memory = choose_device(device, pin_memory)
@@ -155,6 +166,21 @@ class Loader:
         }
         if any(self._caches.views):
             self._order_settings["views"] = self._caches.views
+        self._by_shards: ShardEpochs | None = None
+        if shuffle_shards:
+            self._order_settings |= {
+                "caches": self._caches.plan_ids(),
+                "shuffle_shards": int(shuffle_shards),
+            }
+            self._by_shards = ShardEpochs(
+                self._caches,
+                self._mixture,
+                self._batching,
+                int(shuffle_shards),
+                self._seed,
+                self._shuffle,
+                self._lengths,
+            )
         if group_by_length:
             self._order_settings |= {
                 "max_tokens" if max_tokens else "batch_size": size,
@@ -163,7 +189,7 @@ class Loader:
             }
         self._planned: tuple[tuple[int, int, int], Schedule] | None = None
         self._destination: Destination | None = None
-        self._go_to(0, 0)
+        self._go_to(0)
         self._damaged: dict[int, str] = {}
         try:
             samples = self._mixture.order(0, shuffle=False)
@@ -193,9 +219,21 @@ class Loader:
         Without `step`, a position loaded for that same epoch is kept.
         """
         require_whole(0, epoch=epoch, step=step)
-        self._go_to(int(epoch), self._start if epoch == self._epoch else 0)
-        if step is not None:
-            self._go_to(self._epoch, self._schedule(0).position(step))
+        self._go_to(int(epoch), self._start if epoch == self._epoch else None)
+        if step is not None and self._by_shards:
+            world_size = self._rank().world_size
+            self._go_to(self._epoch, self._by_shards.position_after(self._epoch, world_size, step))
+        elif step is not None:
+            self._go_to(self._epoch, Position(self._schedule(0).position(step)))
+
+    def unfollow(self) -> None:
+        """Tell a followed capture that this trainer needs no more shards. Call it on every rank.
+
+        A capture with a window waits for its trainers, also for one that has exited, until they
+        have read all its epochs or called this. Another pass follows it again.
+        """
+        if self._by_shards:
+            self._by_shards.unfollow(self._epoch, self._position, self._rank())
 
     @property
     def sampler(self) -> Self:
@@ -205,18 +243,23 @@ class Loader:
     batch_sampler = sampler
 
     def __len__(self) -> int:
-        """Steps in the whole of the current epoch. Packed epochs can differ by a few."""
+        """Steps in the whole of the current epoch. Packed epochs can differ by a few.
+
+        Of a running capture these are the planned steps. Rejects and short answers make fewer.
+        """
+        if self._by_shards:
+            return self._by_shards.count_steps(self._epoch, self._rank().world_size)
         return len(self._schedule(0))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Start the epoch, from its beginning or from the position that was loaded."""
         self._require_own_share()
         # The last pass may have been given its last batch, and never asked for another.
-        if self._start < self._position == self._samples:
-            self._go_to(self._epoch + 1, 0)
+        if self._start < self._position and self._is_at_end():
+            self._go_to(self._epoch + 1)
         else:
             self._go_to(self._epoch, self._start)
-        if self._start == 0:
+        if self._start.samples == 0:
             self._require_steps()
         if self._destination is None:
             self._destination = Destination(
@@ -228,7 +271,7 @@ class Loader:
             skipper = Skipper(self._stand_ins, self._damaged, limit)
         assembler = Assembler(
             self._caches,
-            self._lengths,
+            self._lengths.read,
             layout.packed if layout else self._batching.packed,
             self._cp_size,
             self._destination,
@@ -236,18 +279,23 @@ class Loader:
             arrange=layout.arrange if layout else None,
             skipper=skipper,
         )
-        steps = self._schedule(self._start).steps(rank.number)
-        batches = assembler.prefetch(steps, ahead=self._prefetch, threads=self._threads)
-        return self._follow(batches, self._current_pass, os.getpid())
+        prefetch = partial(assembler.prefetch, ahead=self._prefetch, threads=self._threads)
+        if self._by_shards:
+            batches = self._by_shards.batches(self._epoch, self._start, rank, prefetch)
+        else:
+            steps = self._schedule(self._start.samples).steps(rank.number)
+            batches = prefetch(((own, Position(done)) for own, done in steps), lambda: None)
+        return self._hand_out(batches, self._current_pass, os.getpid())
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain JSON. It is equal on all ranks."""
+        done, group, before = self._position
         return {
             "version": _STATE_VERSION,
             "epoch": self._epoch,
-            "samples_done": self._position,
+            "samples_done": done,
             "order": copy.deepcopy(self._order_settings),
-        }
+        } | ({"group": group, "samples_before_group": before} if self._by_shards else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved position, on any number of ranks."""
@@ -276,14 +324,12 @@ class Loader:
                 f"The state is {state['samples_done']:,} samples into an epoch of "
                 f"{self._samples:,}. Load one that state_dict() returned, unchanged."
             )
-        self._go_to(int(state["epoch"]), int(state["samples_done"]))
+        position = Position(int(state["samples_done"]))
+        if self._by_shards:
+            position = self._by_shards.saved_position(position.samples, state)
+        self._go_to(int(state["epoch"]), position)
 
-    def _follow(
-        self,
-        batches: Generator[tuple[dict[str, torch.Tensor], int], None, None],
-        this_pass: object,
-        pid: int,
-    ) -> Iterator[dict[str, Any]]:
+    def _hand_out(self, batches: Batches, this_pass: object, pid: int) -> Iterator[dict[str, Any]]:
         with contextlib.closing(batches):
             _require_process(pid)
             for batch, position in batches:
@@ -297,7 +343,7 @@ class Loader:
                 yield finished
                 _require_process(pid)
         if this_pass is self._current_pass:
-            self._go_to(self._epoch + 1, 0)
+            self._go_to(self._epoch + 1)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy makes its own buffers, stream and schedule.
@@ -317,10 +363,15 @@ class Loader:
                 "ahead in threads, so iterate it directly, or give the DataLoader num_workers=0."
             )
 
-    def _go_to(self, epoch: int, position: int) -> None:
+    def _go_to(self, epoch: int, position: Position | None = None) -> None:
         self._epoch = epoch
-        self._start = self._position = position
+        self._start = self._position = position or Position()
         self._current_pass: object = object()
+
+    def _is_at_end(self) -> bool:
+        if self._by_shards:
+            return self._position.group == self._by_shards.num_groups
+        return self._position.samples == self._samples
 
     def _rank(self) -> Rank:
         # This is not cached, since the process group may be made after the Loader.
@@ -340,14 +391,15 @@ class Loader:
             draw = (self._seed, self._epoch if self._shuffle else 0)
             self._planned = (
                 key,
-                self._batching.schedule(order, self._spans, start, world_size, draw),
+                self._batching.schedule(order, self._lengths.spans, start, world_size, draw),
             )
         return self._planned[1]
 
     def _require_steps(self) -> None:
         if not self._samples:
             raise UsageError("These `weights` leave no sample. Raise one of them.")
-        if not len(self):
+        # Counting the steps of a shard order takes a pass over it, and only these can lack any.
+        if (self._batching.drop_last or not self._by_shards) and not len(self):
             raise UsageError(
                 f"{self._samples:,} samples do not fill one step on {self._rank().world_size} "
                 "ranks. Leave out drop_last, or make the batches smaller."

@@ -53,21 +53,30 @@ class Batching:
     ) -> Schedule:
         """Plan an epoch from the position `start` on. `key` seeds the order of grouped batches."""
         if self.group_by_length:
-            order, bounds = self._grouped(order, lengths, key)
+            order, bounds = self.grouped(order, lengths, key)
             bounds = np.concatenate([[start], bounds[bounds > start]])
-        elif self.packed:
-            bounds = start + _fill_in_turn(lengths[order[start:]], self.size)
         else:
-            bounds = np.append(np.arange(start, len(order), min(self.size, len(order))), len(order))
-        if not self.drop_last:
-            return Schedule(order, _even_out(bounds, world_size), world_size)
-        if not self.packed and len(bounds) > 1 and bounds[-1] - bounds[-2] < self.size:
-            bounds = bounds[:-1]
-        return Schedule(order, bounds, world_size)
+            bounds = start + self.cut(order[start:], lengths)
+        return Schedule(order, self.last_steps(bounds, world_size), world_size)
 
-    def _grouped(
-        self, order: Numbers, lengths: Numbers, key: tuple[int, int]
+    def cut(self, order: Numbers, lengths: Numbers) -> Numbers:
+        """Return the bounds of batches that take the samples in turn."""
+        if self.packed:
+            return _fill_in_turn(lengths[order], self.size)
+        return np.append(np.arange(0, len(order), min(self.size, len(order) + 1)), len(order))
+
+    def last_steps(self, bounds: Numbers, world_size: int) -> Numbers:
+        """Return the bounds with which every rank ends the epoch on the same step."""
+        if not self.drop_last:
+            return _even_out(bounds, world_size)
+        if not self.packed and len(bounds) > 1 and bounds[-1] - bounds[-2] < self.size:
+            return bounds[:-1]
+        return bounds
+
+    def grouped(
+        self, order: Numbers, lengths: Numbers, key: tuple[object, ...]
     ) -> tuple[Numbers, Numbers]:
+        """Return the order with samples of like length together, and its batches' bounds."""
         window = _WINDOW_SAMPLES if self.packed else _WINDOW_BATCHES * self.size
         # A short batch is made of the order's last samples, whatever their lengths, and stays last.
         grouped = len(order) if self.packed else len(order) - len(order) % self.size

@@ -75,6 +75,9 @@ class Cache(Reader):
     def plan_numbers(self) -> NDArray[np.int64]:
         return np.array(self._shard_plans, np.int64)[self.index.numbers("shard")]
 
+    def shard_numbers(self) -> NDArray[np.int64]:
+        return self.index.numbers("shard")
+
     def shard_of(self, index: int) -> str:
         return self.manifest.shards[int(self.index.cell("shard", index))].path
 

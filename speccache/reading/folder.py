@@ -18,6 +18,7 @@ from speccache.errors import (
 from speccache.format import paths
 from speccache.format.documents import (
     AnyDocument,
+    HeadDocument,
     Manifest,
     Plan,
     is_ours,
@@ -35,6 +36,11 @@ HOW_TO_FINISH = (
     "Run the same `speccache capture`, `convert`, `copy`, `merge` or `repair --salvage` command "
     "again: it resumes where it stopped."
 )
+HOW_TO_FOLLOW = (
+    "Its capture has a --window, and keeps only some shards at a time. Read it with "
+    "Dataset(path, follow=True) or `speccache train --follow`. For a complete cache, run the "
+    "capture again with a --window that holds everything."
+)
 HOW_TO_REPAIR = "`speccache repair` replaces only the damaged files, and keeps the digest."
 
 
@@ -46,6 +52,10 @@ def read_plan(store: Store, path: str = paths.PLAN) -> Plan:
     plan = read_document(store, path, Plan)
     require_known_codec(plan.codec, path)
     return plan
+
+
+def read_head_document(store: Store) -> HeadDocument:
+    return read_document(store, paths.HEAD, HeadDocument)
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -76,12 +86,22 @@ def read_manifest_at(store: Store, path: str) -> Manifest:
 
 def how_to_finish(store: Store) -> str:
     """Give the remedy for a cache that has no manifest."""
+    if has_window(store):
+        return HOW_TO_FOLLOW
     if store.exists(paths.WITHDRAWN) or store.exists(paths.INDEX):
         return (
             f"`speccache repair {shlex.quote(store.name)}` rebuilds a lost manifest, and resumes "
             "a repair that was interrupted."
         )
     return HOW_TO_FINISH
+
+
+def has_window(store: Store) -> bool:
+    """Whether the folder holds a capture that may evict its shards."""
+    try:
+        return read_plan(store).has_window
+    except DamagedFileError:
+        return False
 
 
 def read_listed(
@@ -135,6 +155,18 @@ def require_all_files(store: Store, manifest: Manifest) -> None:
 def published_shards(store: Store) -> set[int]:
     matches = map(paths.SHARD_NAME.fullmatch, store.names(paths.SHARDS))
     return {int(match[1]) for match in matches if match}
+
+
+def shard_sizes(store: Store) -> dict[int, int]:
+    """Return the published shards' sizes, without those that a window evicts meanwhile."""
+    sizes = {}
+    for number in sorted(published_shards(store)):
+        try:
+            sizes[number] = store.size(paths.shard(number))
+        except (FileNotFoundError, DamagedFileError):
+            if store.exists(paths.shard(number)):
+                raise
+    return sizes
 
 
 def holds_document(store: Store, path: str) -> bool:

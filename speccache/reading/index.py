@@ -96,11 +96,11 @@ class Index:
         return np.concatenate([np.empty(0, dtype), *parts])
 
 
-def parse_index(data: bytes) -> pa.Table:
+def parse_index(data: bytes, schema: pa.Schema = INDEX_SCHEMA) -> pa.Table:
     require_plain(MemoryFile(paths.INDEX, data))
     try:
         reader = open_arrow(pa.py_buffer(data))
-        if reader.schema != INDEX_SCHEMA:
+        if reader.schema != schema:
             raise DamagedFileError(paths.INDEX, "does not have the index's schema")
         table = reader.read_all()
         table.validate(full=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError
+from speccache.errors import WHOLE_CACHE, DamagedCacheError, DamagedFileError, UsageError
 from speccache.format.documents import Manifest
 from speccache.format.fields import Field
 from speccache.format.target import HeadInfo
@@ -124,6 +124,13 @@ class Reader(ABC):
     def plan_numbers(self) -> NDArray[np.int64]:
         """For each sample, which of a merged cache's captures wrote it."""
         return np.zeros(len(self), np.int64)
+
+    def shard_numbers(self) -> NDArray[np.int64]:
+        """For each sample, its shard's position in the manifest."""
+        raise UsageError(
+            f"shuffle_shards needs the shards of a speccache cache, and {self.name} is another "
+            "tool's. Convert it, or leave out shuffle_shards."
+        )
 
     def shard_of(self, index: int) -> str:
         return WHOLE_CACHE

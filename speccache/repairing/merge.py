@@ -17,6 +17,7 @@ from speccache.errors import (
 from speccache.format import paths
 from speccache.format.documents import Manifest, Merge, ShardEntry, seal
 from speccache.format.model import FileEntry
+from speccache.format.paths import HARMLESS
 from speccache.reading import folder
 from speccache.reading.cache import Cache
 from speccache.reading.conversations import split_id
@@ -27,7 +28,6 @@ from speccache.reporting import Reporter, format_bytes, name_some
 from speccache.storage import Store, open_store
 from speccache.storage.locations import require_apart
 from speccache.writing import finish
-from speccache.writing.preflight import HARMLESS
 
 
 @dataclass(frozen=True)

@@ -71,11 +71,15 @@ class Store(ABC):
 
     @abstractmethod
     def overwrite(self, path: str, data: bytes) -> None:
-        """Replace a file atomically. Only for runs/, where files may change."""
+        """Replace a file atomically. Only for runs/, and for a plan that drops its window."""
 
     @abstractmethod
     def remove(self, folder: str, pattern: re.Pattern[str] | None = None) -> None:
         """Remove the files that match, and the folder if it is then empty."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Remove a file, if it is there, and leave its folder for those who publish into it."""
 
     @abstractmethod
     def remove_abandoned(self, older_than: float = 0) -> None:

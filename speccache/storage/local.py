@@ -97,6 +97,9 @@ class LocalStore(Store):
     def overwrite(self, path: str, data: bytes) -> None:
         with self.stage(path) as staged:
             staged.stream.write(data)
+            if path == paths.PLAN:  # Unlike the files of runs/, it must outlast a power loss.
+                staged.stream.flush()
+                os.fsync(staged.stream.fileno())
             staged.stream.close()
             _make_parent(self.root / path)
             _rename(staged.location, self.root / path)
@@ -106,6 +109,9 @@ class LocalStore(Store):
             (self.root / folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self._entry(folder).rmdir()
+
+    def delete(self, path: str) -> None:
+        self._entry(path).unlink(missing_ok=True)
 
     def remove_abandoned(self, older_than: float = 0) -> None:
         for name in filter(paths.STAGED_NAME.fullmatch, self.names(paths.STAGING)):

@@ -151,6 +151,11 @@ class RemoteStore(Store):
             with contextlib.suppress(OSError):
                 self._connection.call("remove a folder", lambda c: _rmdir(c, self._key(folder)))
 
+    def delete(self, path: str) -> None:
+        # Not `_delete`: S3 answers a bulk deletion with success even where it refuses every key.
+        with contextlib.suppress(FileNotFoundError):
+            self._connection.call(f"remove {path}", lambda client: client.rm_file(self._key(path)))
+
     def remove_abandoned(self, older_than: float = 0) -> None:
         folder = Path(tempfile.gettempdir())
         for name in filter(is_orphan, os.listdir(folder)):  # noqa: PTH208
@@ -173,9 +178,7 @@ class RemoteStore(Store):
         if self.kind(path) != "file":
             return False
         self.take(self, path, to, link=True)
-        # Not `_delete`: S3 answers a bulk deletion with success even where it refuses every key.
-        with contextlib.suppress(FileNotFoundError):
-            self._connection.call(f"remove {path}", lambda client: client.rm_file(self._key(path)))
+        self.delete(path)
         return True
 
     def take(self, source: Store, source_path: str, path: str, *, link: bool) -> Transfer:

@@ -21,8 +21,9 @@ class _Pieces(list[Bytes]):
 class ArrowStream:
     """pyarrow makes the headers. Each byte outside the buffers goes into the framing checksum."""
 
-    def __init__(self, file: Appender, schema: pa.Schema) -> None:
+    def __init__(self, file: Appender, schema: pa.Schema, limit: int | None) -> None:
         self._file = file
+        self._limit = limit
         self._pieces = _Pieces()
         options = pa.ipc.IpcWriteOptions(
             metadata_version=pa.MetadataVersion.V5, use_legacy_format=False
@@ -75,6 +76,12 @@ class ArrowStream:
 
     def _append(self, pieces: Sequence[Bytes], *, is_framing: bool) -> None:
         for piece in pieces:
+            if self._limit is not None and self.size + len(piece) > self._limit:
+                raise CaptureError(
+                    f"A shard takes more than the room that --window reserves for it, which is "
+                    f"{self._limit:,} bytes and follows from its size under raw. Give the samples "
+                    "smaller attributes, or a new --out and --codec raw."
+                )
             self._file.append(piece)
             self.size += len(piece)
             if is_framing:

@@ -15,15 +15,19 @@ from speccache.errors import (
     PreflightError,
     UsageError,
 )
+from speccache.following.files import planned_manifest
 from speccache.format import paths
 from speccache.format.documents import HeadDocument, Manifest, Plan, PlanSummary, seal
 from speccache.format.identity import require_same
+from speccache.format.shard_order import shard_positions
 from speccache.reading import folder
+from speccache.reading.description import read_description
 from speccache.reporting import Reporter, name_some, terms
 from speccache.storage import Store
 from speccache.writing import finish
 from speccache.writing.assignment import Assignment, assign
 from speccache.writing.forecast import Forecast
+from speccache.writing.planned_files import publish_planned_files
 from speccache.writing.planning import Planner, Preparation
 from speccache.writing.preflight import EXAMPLES, Preflight, assess, find_plan
 from speccache.writing.prompts import Prompt
@@ -32,6 +36,13 @@ from speccache.writing.reject_limit import RejectLimit
 from speccache.writing.runs import JOB_FOLDER, JOB_NAME, RunLog, old_fsdp_warning
 from speccache.writing.shard_sink import stop_if_hopeless
 from speccache.writing.spool import Entry, publish_prepared, read_prepared
+from speccache.writing.window.budget import Budget, Window
+from speccache.writing.window.capture import (
+    WindowCapture,
+    drop_window,
+    find_budget,
+    require_same_mode,
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,11 @@ class Job:
     rewrite: Rewrite | None = None
     #: Whether the caller has verified the values of the shards that are already published.
     shards_verified: bool = False
+    window: Window | None = None
+    #: Whether to write the shards in the order in which a follower reads them.
+    for_followers: bool = False
+    #: Set by `start`, if there is a window and it lacks a shard.
+    windowed: WindowCapture | None = field(init=False, default=None)
     #: Only rank 0 has one.
     _forecast: Forecast | None = field(init=False, default=None)
     _assignment: Assignment = field(init=False)
@@ -86,8 +102,13 @@ class Job:
         try:
             plan = self._start(on_preflight)
             missing = self.missing_shards(plan)
-            self._assignment = assign(self.store, self.rank, self.log, missing)
+            to_assign = [] if plan.has_window else missing
+            self._assignment = assign(self.store, self.rank, self.log, to_assign)
             self._require_staging_room(plan, missing)
+            if missing and (budget := self._budget(plan, None)):
+                self.windowed = WindowCapture(
+                    self.store, plan, budget, self.rank, self.log, self.reporter
+                )
             return plan
         except BaseException as error:
             self.log.stop(error)
@@ -101,8 +122,19 @@ class Job:
                         self.store.remove("")
             raise
 
-    def owns(self, shard: int) -> bool:
-        return self._assignment.owner(shard) == self.rank.number
+    def stop(self, error: BaseException | None) -> None:
+        try:
+            if self.windowed:
+                self.windowed.close()
+        finally:
+            self.log.stop(error)
+
+    def own_shards(self, plan: Plan, missing: list[int]) -> list[int]:
+        """Return this rank's part of the missing shards, in the order in which it writes them."""
+        own = [number for number in missing if self._assignment.owner(number) == self.rank.number]
+        if self.for_followers and not self.rewrite:
+            own.sort(key=shard_positions(len(plan.shards), 0).item)
+        return own
 
     def note_published(self, number: int, size: int) -> None:
         if self._forecast is not None:
@@ -125,7 +157,7 @@ class Job:
         prepared = paths.prepared(plan.shards[number].prompts)
 
         def is_published() -> bool:
-            return self.store.exists(paths.shard(number))
+            return not plan.has_window and self.store.exists(paths.shard(number))
 
         if not self.rank.is_rank_zero:
             self.log.wait(
@@ -153,11 +185,14 @@ class Job:
                     for path, data in self.planner.attachments.items():
                         finish.publish_bytes(self.store, path, data)
             return None
+        if self.windowed and self.windowed.tasks.outcome == "ended":
+            return planned_manifest(self.store, plan)
         if not self.rank.is_rank_zero:
             self.log.wait(lambda: self.store.exists(paths.MANIFEST), lambda: self._awaited(plan))
         elif not self.store.exists(paths.MANIFEST):
             self._await_shards(plan, tick)
             with self.log.busy():
+                plan = drop_window(self.store, plan) if plan.has_window else plan
                 finish.publish_manifest(
                     self.store, plan, self.planner.attachments, self.new_limit()
                 )
@@ -201,9 +236,17 @@ class Job:
             self.log.note(plan=plan.id, shard_tokens=plan.shard_tokens)
             return self._publish_plan(preparation) if preparation else plan
 
+    def _budget(self, plan: Plan, preparation: Preparation | None) -> Budget | None:
+        if self.window is None or not plan.has_window:
+            return None
+        if preparation is None and not self.rank.is_rank_zero:
+            planned = paths.planned_files(plan.id)
+            self.log.wait(lambda: self.store.exists(planned), lambda: "rank 0 to prepare the data")
+        return find_budget(self.store, self.window, plan, preparation)
+
     def _require_staging_room(self, plan: Plan, missing: list[int]) -> None:
         """Rank 0's preflight saw only its own TMPDIR, which a node's other ranks usually share."""
-        if own := list(filter(self.owns, missing)):
+        if own := missing if plan.has_window else self.own_shards(plan, missing):
             forecast = self._forecast or Forecast(plan, self.planner.recipe.head_bytes, None)
             ranks = min(self.rank.local_rank + 1, len(missing))
             if refusal := self.store.write_refusal(ranks * forecast.largest_shard(own)):
@@ -231,7 +274,8 @@ class Job:
             yield plan, None
             return
         pinned = self.rewrite.plan.identity if self.rewrite else None
-        with self.planner.prepare(plan, scratch, self.reporter, pinned) as preparation:
+        lost = None if plan else self._lost_plan_id()
+        with self.planner.prepare(plan, scratch, self.reporter, pinned, lost) as preparation:
             if plan is None and self.store.exists(paths.PLAN):
                 yield self._adopt_published(preparation.plan), None
                 return
@@ -240,7 +284,22 @@ class Job:
                 # The original names and paths, so that plan.json gets the same bytes again.
                 plan = preparation.plan.model_copy(update={"origin": self.rewrite.plan.origin})
                 preparation = replace(preparation, plan=plan)
+            if plan is None and not self.window and self.store.names(paths.SUMMARIES):
+                require_same_mode(self.store, preparation.plan.with_window(True), None)
+            if plan is None and self.window:
+                preparation = replace(preparation, plan=preparation.plan.with_window(True))
             yield preparation.plan, preparation
+
+    def _lost_plan_id(self) -> str | None:
+        if self.rewrite:
+            return self.rewrite.plan.id
+        for number in sorted(folder.published_shards(self.store))[:1]:
+            with (
+                contextlib.suppress(DamagedFileError),
+                self.store.open(paths.shard(number)) as file,
+            ):
+                return read_description(file).header.plan
+        return None
 
     def _existing_plan(self) -> Plan | None:
         if folder.holds_document(self.store, paths.MERGE):
@@ -257,6 +316,7 @@ class Job:
 
     def _check(self, plan: Plan) -> None:
         self._check_rewrite(plan)
+        require_same_mode(self.store, plan, self.window)
         try:
             self.planner.check(plan, self.reporter if self.rank.is_rank_zero else Reporter())
         except IdentityError as error:
@@ -304,34 +364,44 @@ class Job:
 
     def _must_read_prompts(self, plan: Plan) -> bool:
         prepared = {f"{paths.PREPARED}/{name}" for name in self.store.names(paths.PREPARED)}
-        return any(
-            paths.prepared(plan.shards[n].prompts) not in prepared
-            for n in self.missing_shards(plan)
-        )
+        needed = [paths.prepared(plan.shards[n].prompts) for n in self._shards_to_prepare(plan)]
+        if plan.has_window:
+            listed = [paths.INDEX, *self.planner.attachments]
+            needed += [paths.prepared_attachment(plan.id, path) for path in listed]
+            needed.append(paths.planned_files(plan.id))
+        return not prepared.issuperset(needed)
+
+    def _shards_to_prepare(self, plan: Plan) -> Sequence[int]:
+        """A window may evict any shard, and then needs its prompts again."""
+        return range(len(plan.shards)) if plan.has_window else self.missing_shards(plan)
 
     def _assess(self, plan: Plan, preparation: Preparation | None) -> Preflight:
         self._forecast = Forecast(plan, self.planner.recipe.head_bytes, self.max_bytes)
         if not self.store.exists(paths.MANIFEST):
             # The manifest will read these again: keeping them would hold every record in memory.
             limit, done = self.new_limit(), folder.published_shards(self.store)
-            for description in finish.read_published(self.store, plan, done, limit):
+            if plan.has_window:  # A capture that still runs may evict any of them.
+                for number, size in folder.shard_sizes(self.store).items():
+                    self._forecast.add(number, size)
+            for description in finish.read_published(
+                self.store, plan, () if plan.has_window else done, limit
+            ):
                 self._forecast.add(description.header.number, description.entry.bytes)
             stop_if_hopeless(limit, plan)
             if plan.has_head and self._has_head():
                 head = folder.read_document(self.store, paths.HEAD, HeadDocument)
                 folder.verify_file(self.store, head.weights)
-        preflight = assess(self.store, self._forecast, preparation, self.rank.world_size)
+        budget = self._budget(plan, preparation)
+        preflight = assess(self.store, self._forecast, preparation, self.rank.world_size, budget)
         # A refusal is about room for the whole plan, which a rewrite does not need.
         return replace(preflight, refusal=None) if self.rewrite else preflight
 
     def _publish_plan(self, preparation: Preparation) -> Plan:
         plan = preparation.plan
-        for number in self.missing_shards(plan):
+        for number in self._shards_to_prepare(plan):
             encoded = map(preparation.spool.encoded, preparation.groups[number].tolist())
             publish_prepared(self.store, plan.shards[number].prompts, encoded)
-        # For the salvage of a capture that is never finished.
-        for path, data in self.planner.attachments.items():
-            self.store.publish(paths.prepared_attachment(plan.id, path), data)
+        publish_planned_files(self.store, preparation, self.planner.attachments)
         return plan if self.store.publish(paths.PLAN, seal(plan)) else self._adopt_published(plan)
 
     def _adopt_published(self, ours: Plan) -> Plan:
@@ -340,4 +410,5 @@ class Job:
         if published.id != ours.id:
             require_same(self.store.name, published.identity, ours.identity)
             self._check(published)
+        require_same_mode(self.store, published, self.window)
         return published

@@ -96,7 +96,9 @@ class Pipeline:
         self._copying = Stopwatch()
         self._has_warned = False
 
-    def begin(self, number: int, input_rejects: list[Reject], prompts: list[Prompt]) -> None:
+    def begin(
+        self, number: int, input_rejects: list[Reject], prompts: list[Prompt], limit: int | None
+    ) -> None:
         self.raise_failure()
         self._prefixes.clear()
         if self._plan.codec.name == "raw":
@@ -104,7 +106,7 @@ class Pipeline:
         else:
             with self._timeline.pause("encode"):
                 self._cuts = deque(prefixes.find_cuts([prompt.input_ids for prompt in prompts]))
-        self._sink.begin(number, input_rejects)
+        self._sink.begin(number, input_rejects, limit)
 
     def add(
         self, prompt: Prompt, given: Mapping[str, Any], attributes: Mapping[str, JsonValue]
@@ -127,11 +129,14 @@ class Pipeline:
             if self._batch is not None and self._batch.tokens >= self._forward_tokens:
                 self.flush()
 
-    def reject(self, reject: Reject) -> None:
+    def reject(self, reject: Reject, *, is_repeat: bool = False) -> None:
         self.raise_failure()
         self.flush()
         self._cuts.popleft()
-        self._sink.add(lambda: reject)
+        if is_repeat:
+            self._sink.repeat(reject)
+        else:
+            self._sink.add(lambda: reject)
 
     def publish(self) -> None:
         self.flush()

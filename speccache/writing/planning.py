@@ -33,6 +33,7 @@ from speccache.writing.spool import Entry, Spool
 _DEFAULT_SHARDS = 1024
 _MIN_SHARD_BYTES = 64 << 20
 _MAX_SHARD_BYTES = 2 << 30
+_SHARDS_IN_A_WINDOW, _LEAST_WINDOW_SHARD_TOKENS = 256, 1024
 # Whatever size is asked for, these bound a shard's prompts and its description in memory.
 _MAX_SHARD_TOKENS = 1 << 25
 _MAX_SHARD_BLOCKS = 1 << 20
@@ -65,6 +66,8 @@ class Preparation:
     bytes_by_codec: dict[str, int] = field(default_factory=dict)
     #: Of a new plan: its size should no prefix be shared.
     unshared_bytes: int = 0
+    #: Each shard's expected size under `raw`.
+    raw_bytes: list[int] = field(default_factory=list)
 
 
 class PlainPrompts(PromptSource):
@@ -97,6 +100,7 @@ class Planner:
         seed: int | None,
         shard_tokens: int | None,
         codec: Codec,
+        window_bytes: int | None = None,
     ) -> None:
         self.source = prompts if isinstance(prompts, PromptSource) else PlainPrompts(prompts)
         self.recipe = recipe
@@ -104,6 +108,7 @@ class Planner:
         self._seed = seed
         self._codec = codec
         self._shard_tokens = shard_tokens
+        self._window_bytes = window_bytes
         self._fields = recipe.stored_fields()
         self._sizes = SizeModel(list(columns_of(self._fields).values()))
         self._origin = {
@@ -195,7 +200,7 @@ class Planner:
             found = checksum(*(spool.entries_hash(group).encode() for group in groups))
             name = "the hash of sample ids, sources and rejects"
             require_same(self._folder, {name: planned}, {name: found}, **advice)
-            yield Preparation(existing, spool, groups)
+            yield Preparation(existing, spool, groups, raw_bytes=self._raw_bytes(spool, groups))
 
     def _parser_changed(self, plan: Plan) -> bool:
         ours = self.source.origin.get(ROW_PARSER)
@@ -242,6 +247,8 @@ class Planner:
         shard_tokens = self._shard_tokens or default_shard_tokens(
             int(lengths.sum()), tensor_bytes, pack_tokens
         )
+        if self._window_bytes and not self._shard_tokens:
+            shard_tokens = self._fit_window(shard_tokens, int(lengths.sum()), tensor_bytes)
         later = set(np.flatnonzero(np.array(spool.turn_numbers)[order] > 1).tolist())
         cuts = list(cut_shards(lengths.tolist(), shard_tokens, self._sizes.parts, later))
         lossy = sum(c.hidden and codec.lossy for c in columns_of(self._fields).values())
@@ -253,8 +260,8 @@ class Planner:
             )
         groups = _split(spool, order, cuts)
         spooled_lengths = np.array(spool.lengths, np.int64)
-        text_bytes = np.array(spool.text_bytes, np.int64)
-        shards, shard_bytes = [], 0
+        shards, raw_bytes = [], self._raw_bytes(spool, groups)
+        shard_bytes = sum(raw_bytes)
         for group in groups:
             group_lengths = spooled_lengths[group]
             samples = int(np.count_nonzero(group_lengths))
@@ -265,9 +272,6 @@ class Planner:
                     tokens=int(group_lengths.sum()),
                     prompts=spool.entries_hash(group),
                 )
-            )
-            shard_bytes += self._sizes.shard_bytes(
-                group_lengths, predicting[group], text_bytes[group]
             )
         report = self.source.report()
         plan = Plan(
@@ -309,7 +313,23 @@ class Planner:
         plan = plan.model_copy(update={"shards": tuple(shards), "planned_bytes": planned_bytes})
         plan_id = checksum(canonical_json(plan.model_dump(mode="json", include=_DECIDES_SHARDS)))
         plan = plan.model_copy(update={"id": plan_id})
-        return Preparation(plan, spool, groups, by_codec, unshared)
+        return Preparation(plan, spool, groups, by_codec, unshared, raw_bytes)
+
+    def _raw_bytes(self, spool: Spool, groups: list[NDArray[np.int64]]) -> list[int]:
+        parts = (spool.lengths, spool.predicting_rows, spool.text_bytes)
+        lengths, predicting, text = (np.array(part, np.int64) for part in parts)
+        return [self._sizes.shard_bytes(lengths[g], predicting[g], text[g]) for g in groups]
+
+    def _fit_window(self, shard_tokens: int, tokens: int, tensor_bytes: int) -> int:
+        """Make shards that mix well in a window, unless that may hold the ordinary cache."""
+        assert self._window_bytes is not None
+        # Shared prefixes, and states that compress well, can halve a codec's estimate.
+        least = tensor_bytes - self._sizes.saved_bytes(self._codec, tokens, 0.5)
+        if least <= self._window_bytes:
+            return shard_tokens
+        fitting = self._window_bytes * tokens // (_SHARDS_IN_A_WINDOW * tensor_bytes)
+        fitting -= fitting % self.recipe.pack_tokens if 0 < self.recipe.pack_tokens < fitting else 0
+        return min(shard_tokens, max(fitting, _LEAST_WINDOW_SHARD_TOKENS))
 
 
 def _parsed_otherwise(facts: str) -> str:

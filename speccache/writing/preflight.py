@@ -1,6 +1,7 @@
 """The go/no-go check that a dry run shows and a real run makes first."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.documents import Plan
+from speccache.format.paths import HARMLESS
 from speccache.reading import folder
 from speccache.reading.description import read_description
 from speccache.reporting import format_bytes, name_some, terms
@@ -16,11 +18,12 @@ from speccache.writing.forecast import Forecast
 from speccache.writing.planning import Preparation
 from speccache.writing.prompts import Prompt
 from speccache.writing.runs import HASH_FOLDER, JOB_FOLDER
+from speccache.writing.window.budget import Budget
 
 EXAMPLES = 3
 _ESTIMATE_MARGIN = 1.25
-# What file systems and file managers put into a folder that is otherwise empty.
-HARMLESS = {"lost+found", ".DS_Store", ".snapshot", "Thumbs.db", "desktop.ini", ".gitkeep"}
+# For each token, a window keeps this much beside its shards: its prompts and its summaries.
+_KEPT_BYTES = 11
 _OUR_FILES = {paths.INDEX, paths.REJECTS, paths.HEAD, paths.WEIGHTS, paths.CONFIG, paths.TOKENIZER}
 
 
@@ -40,10 +43,16 @@ class Preflight:
     first_rejects: tuple[Reject, ...] = ()
     #: For a new cache. All but that of `raw` are estimates.
     bytes_by_codec: dict[str, int] = field(default_factory=dict)
+    #: With a window: its size and epochs, and what it has room for.
+    window: dict[str, Any] | None = None
 
 
 def assess(
-    store: Store, forecast: Forecast, preparation: Preparation | None, world_size: int
+    store: Store,
+    forecast: Forecast,
+    preparation: Preparation | None,
+    world_size: int,
+    budget: Budget | None = None,
 ) -> Preflight:
     plan = forecast.plan
     complete = store.exists(paths.MANIFEST)
@@ -52,19 +61,23 @@ def assess(
     weights = store.size(paths.WEIGHTS) if store.exists(paths.WEIGHTS) else 0
     to_write = 0 if complete else max(0, forecast.total - forecast.shard_bytes - weights)
     scratch = preparation.spool.size if preparation and missing else 0
+    shrink, other_bytes = terms().shrink, forecast.head_bytes + _KEPT_BYTES * plan.totals.tokens
+    if budget is not None:
+        most = budget.window.bytes + other_bytes - forecast.shard_bytes - weights
+        to_write, shrink = min(to_write + other_bytes, max(0, most)), "give a smaller --window"
     free = store.free_bytes()
     is_estimate = plan.codec.name != "raw"
     lack_of_room = (
         f"The {terms().work} needs {'up to ' if plan.bytes_are_upper_bound else ''}"
         f"{'about ' if is_estimate else ''}{format_bytes(to_write + scratch)} "
         f"more, and {store.name} has {format_bytes(free or 0)} free. "
-        f"Make room, give another {terms().out}, or {terms().shrink}."
+        f"Make room, give another {terms().out}, or {shrink}."
     )
     is_short = free is not None and not complete and to_write + scratch > free
     refusal = None
     if complete:
         pass
-    elif too_large := forecast.refusal():
+    elif too_large := budget.refusal() if budget else forecast.refusal():
         refusal = too_large
     elif is_short and not plan.bytes_are_upper_bound:
         refusal = lack_of_room
@@ -73,7 +86,9 @@ def assess(
         refusal = store.write_refusal(max(forecast.largest_shard(missing), head_bytes))
 
     warnings = list(plan.input_warnings)
-    if correction := forecast.new_warning():
+    if budget is not None:
+        warnings += budget.warnings(world_size)
+    elif correction := forecast.new_warning():
         warnings.append(correction)
     if is_short and plan.bytes_are_upper_bound:
         warnings.append(lack_of_room)
@@ -105,6 +120,7 @@ def assess(
         examples=_examples(preparation) if preparation else (),
         first_rejects=tuple(preparation.spool.first_rejects) if preparation else (),
         bytes_by_codec=preparation.bytes_by_codec if preparation else {},
+        window=budget and budget.describe() | {"other_bytes": other_bytes},
     )
 
 
@@ -133,6 +149,9 @@ def _foreign_files(store: Store) -> list[str]:
     """List the files that a capture would not have left in a folder that has no plan."""
     patterns = {paths.PREPARED: paths.PREPARED_NAME, paths.RUNS: paths.RUN_NAME}
     known = HARMLESS | {paths.STAGING, paths.REPAIR, paths.SET_ASIDE, JOB_FOLDER, HASH_FOLDER}
+    if store.exists(paths.WINDOW_STATE):
+        known.add(paths.WINDOW)
+        patterns[paths.SUMMARIES] = paths.SUMMARY_NAME
     if folder.holds_document(store, paths.HEAD) or _holds_our_shards(store):
         patterns[paths.SHARDS] = paths.SHARD_NAME
         known |= _OUR_FILES

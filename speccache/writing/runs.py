@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -30,6 +30,7 @@ JOB_NAME = re.compile(r"(status|assignment)-[0-9a-f]+\.json")
 HASH_FOLDER = f"{paths.RUNS}/hashes"
 _STATUS_NAME = re.compile(r"status-[0-9a-f]+\.json")
 _MAX_HEARTBEAT_SECONDS = 2.0
+_SILENT_POLLS = 12
 _MAX_RECORD_BYTES = 1 << 20
 #: The settings that repair cannot find in a plan's identity.
 KEPT_SETTINGS = (
@@ -140,12 +141,31 @@ class RunLog:
             return is_running and "assignment" in record and self._is_of_this_size(record)
 
         # A killed rank's record also says that it runs, but stops changing.
-        polls = 12 if any(map(is_assigned, map(self._read, self._earlier))) else 0
+        polls = _SILENT_POLLS if any(map(is_assigned, map(self._read, self._earlier))) else 0
         while not any(map(is_assigned, self._peers())):
             if (polls := polls - 1) < 0:
                 return False
             time.sleep(self._heartbeat_seconds / 4)
         return True
+
+    def announced_workers(self) -> dict[int, str]:
+        """On rank 0: the other ranks that have asked for a window's shards, as of the last poll."""
+        records = [record for _, record in self._peer_records.values()]
+        running = (r for r in records if r.get("state") == "running" and self._is_of_this_size(r))
+        return {r["rank"]: r["worker"] for r in running if "worker" in r and r["rank"]}
+
+    def await_exit(self, workers: Collection[str], tick: Callable[[], None]) -> None:
+        """On rank 0: wait until these processes of an earlier job have ended or fallen silent."""
+        records = {name: self._read(name) for name in (self._earlier if workers else ())}
+        names = [name for name, record in records.items() if record.get("worker") in workers]
+        seen, silent_polls = None, 0
+        while silent_polls < _SILENT_POLLS:
+            running = [r for r in map(self._read, names) if r.get("state") == "running"]
+            if not running:
+                return
+            seen, silent_polls = running, silent_polls + 1 if running == seen else 0
+            tick()
+            time.sleep(self._heartbeat_seconds / 4)
 
     def announced_assignments(self) -> list[Any]:
         """On other ranks: the checksum of the assignment that each live rank 0 has decided on."""
@@ -157,6 +177,7 @@ class RunLog:
         is_done: Callable[[], bool],
         describe: Callable[[], str],
         tick: Callable[[], None] = lambda: None,
+        other_progress: Callable[[], object] = lambda: None,
     ) -> None:
         """Poll until `is_done`. Give up when another rank fails, or none makes progress."""
         seen, idle, pause = None, 0.0, 0.01
@@ -177,8 +198,8 @@ class RunLog:
                 # Shards are also a sign of life when rank 0 is not there to report any.
                 before, shards = shards, len(self._store.names(paths.SHARDS))
                 idle = idle if shards == before else 0.0
-            if progress != seen:
-                seen, idle = progress, 0.0
+            if (signs := (progress, other_progress())) != seen:
+                seen, idle = signs, 0.0
             elif idle > self._stall_timeout:
                 raise CaptureError(
                     f"No rank has made progress for {self._stall_timeout:g} s, while waiting for "
@@ -217,7 +238,12 @@ class RunLog:
         while not self._stopped.wait(pause):
             pause = min(1.5 * pause, self._heartbeat_seconds)
             with contextlib.suppress(OSError):
-                if self._changed or self._busy or self._rank.world_size > 1:
+                if (
+                    self._changed
+                    or self._busy
+                    or self._rank.world_size > 1
+                    or "worker" in self._record
+                ):
                     self._save()
 
     def _save(self) -> None:

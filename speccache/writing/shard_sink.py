@@ -72,10 +72,10 @@ class ShardSink:
             self._file_queue.close()
             raise
 
-    def begin(self, number: int, input_rejects: list[Reject]) -> None:
+    def begin(self, number: int, input_rejects: list[Reject], limit: int | None) -> None:
         kind = ShardWriter if self._plan.codec.name == "raw" else CodedShardWriter
         self._shard = kind(self._plan, number, self._workers)
-        self.then(partial(self._open, self._shard, input_rejects))
+        self.then(partial(self._open, self._shard, input_rejects, limit))
 
     def check(self, sample: Sample, summaries: Values | None = None) -> Sample | Reject:
         """Return a reject for a sample that no cache may hold. `summaries` stand in for columns."""
@@ -106,6 +106,10 @@ class ShardSink:
     def add(self, checked: Callable[[], Sample | Reject]) -> None:
         """Queue a sample or a reject. `checked` may wait for it."""
         self._sample_queue.submit(partial(self._dispatch, self._shard, checked))
+
+    def repeat(self, reject: Reject) -> None:
+        """Queue a reject of the shard's first capture, which counted it."""
+        self.then(partial(self._shard.reject, reject))
 
     def publish(self) -> None:
         self.then(partial(self._finish, self._shard))
@@ -157,10 +161,10 @@ class ShardSink:
         self._sample_queue.stop()
         self._encoder_turns.release()
 
-    def _open(self, shard: ShardWriter, input_rejects: list[Reject]) -> None:
+    def _open(self, shard: ShardWriter, input_rejects: list[Reject], limit: int | None) -> None:
         self._publisher.await_room()
         self._open_shard = shard
-        shard.open(self._store, cached=self._cached)
+        shard.open(self._store, cached=self._cached, limit=limit)
         for reject in input_rejects:
             shard.reject(reject)
 

@@ -76,10 +76,10 @@ class ShardWriter:
         """Start the work on a sample that needs no file."""
         return self._workers.run(sample.size, self._prepare, sample)
 
-    def open(self, store: Store, *, cached: bool) -> None:
+    def open(self, store: Store, *, cached: bool, limit: int | None) -> None:
         self._staged = store.stage(paths.shard(self._number))
         self._file = self._staged.appender(cached=cached)
-        self._stream = ArrowStream(self._file, self._schema)
+        self._stream = ArrowStream(self._file, self._schema, limit)
 
     def reject(self, reject: Reject) -> None:
         self._rejects.append(reject)

@@ -34,6 +34,9 @@ from speccache.writing.publisher import ShardHooks
 from speccache.writing.ranks import Rank
 from speccache.writing.recipe import Recipe
 from speccache.writing.runs import RunLog
+from speccache.writing.window.budget import Window
+from speccache.writing.window.capture import HOW_TO_FIX
+from speccache.writing.window.summaries import Recapture
 from speccache.writing.write_order import WriteOrder
 
 if TYPE_CHECKING:
@@ -60,6 +63,9 @@ class Writer:
         shard_tokens: Tokens per shard. By default from the cache's size.
         max_reject_rate: Stop when a larger share of the samples is rejected.
         max_bytes: Refuse to plan a larger cache, and stop one that outgrows its estimate.
+        window: Keep at most so many bytes of shards, for trainers that follow. `batches` then
+            pauses while the window is full, and gives a shard's prompts again after its eviction.
+        epochs: With a window, how many the trainers read. By default one.
         stall_timeout: Seconds without progress by any rank, after which waiting ranks give up.
         reporter: Gets notes, warnings and progress.
         on_preflight: Called on rank 0 with the plan's figures, before anything is published.
@@ -76,6 +82,8 @@ class Writer:
         shard_tokens: int | None = None,
         max_reject_rate: float = 0.05,
         max_bytes: int | None = None,
+        window: int | None = None,
+        epochs: int | None = None,
         stall_timeout: float = 1800,
         reporter: Reporter | None = None,
         on_preflight: Callable[[Preflight], None] = lambda preflight: None,
@@ -84,6 +92,8 @@ class Writer:
         shards_verified: bool = False,
         # The capture's settings, which runs/ records for a later repair.
         _settings: Mapping[str, JsonValue] | None = None,
+        # The command that starts the capture again, for the trainers that follow it.
+        _command: str | None = None,
     ) -> None:
         if (
             (shard_tokens is not None and not 1 <= shard_tokens < 2**53)
@@ -95,12 +105,18 @@ class Writer:
                 "max_reject_rate from 0 to 1."
             )
         quantising_place()  # Refuses a mistyped setting before anything is written.
+        if epochs is not None and window is None:
+            raise UsageError(
+                "--epochs has no effect without --window: a whole cache serves any number."
+            )
+        if max_bytes is not None and window is not None:
+            raise UsageError("--window limits the shards on disk. Leave out --max-bytes.")
         self._store = open_store(path)
         rank = Rank.find()
         self._job = Job(
             store=self._store,
             planner=Planner(
-                self._store.name, prompts, recipe, seed, shard_tokens, Codec.parse(codec)
+                self._store.name, prompts, recipe, seed, shard_tokens, Codec.parse(codec), window
             ),
             rank=rank,
             log=RunLog(self._store, rank, recipe.environment, stall_timeout, _settings),
@@ -109,7 +125,11 @@ class Writer:
             max_bytes=max_bytes,
             rewrite=rewrite,
             shards_verified=shards_verified,
+            window=None if window is None else Window(window, 1 if epochs is None else epochs),
+            for_followers=_command is not None,
         )
+        if _command is not None:
+            self._job.log.note(command=_command)
         self._has_peers = rank.world_size > 1
         self._timeline = self._job.log.timeline
         self._on_preflight = on_preflight
@@ -117,6 +137,8 @@ class Writer:
         self._manifest: Manifest | None = None
         self._own_shards: deque[int] = deque()
         self._write_order = WriteOrder()
+        #: The prompts that are out, and that their shard's first capture has rejected.
+        self._rejected_before: dict[Prompt, Reject] = {}
         self._tokens_done = 0
 
     def preview(self) -> Preflight:
@@ -130,16 +152,24 @@ class Writer:
         job = self._job
         with self._explaining():
             self._plan = plan = job.start(self._on_preflight)
-        missing = job.missing_shards(plan)
-        self._own_shards.extend(filter(job.owns, missing))
+        missing, windowed = job.missing_shards(plan), job.windowed
+        self._own_shards.extend(() if plan.has_window else job.own_shards(plan, missing))
         self._tokens_done = plan.totals.tokens - sum(plan.shards[n].tokens for n in missing)
         hooks = ShardHooks(
             finished=lambda shard: job.note_published(shard.header.number, shard.size)
         )
-        self._pipeline = Pipeline(job, plan, self._own_shards, hooks)
-        self._captures = bool(missing)
+        try:
+            if windowed:
+                every_shard = range(len(plan.shards))
+                self._pipeline = Pipeline(job, plan, every_shard, windowed.hooks, cached=True)
+            else:
+                self._pipeline = Pipeline(job, plan, self._own_shards, hooks)
+        except BaseException as error:
+            job.stop(error)
+            raise
+        self._captures = bool(missing) and not windowed
         #: Whether any rank of the job had work when this one entered.
-        self.job_has_work = bool(missing) or job.lacks_head(plan)
+        self.job_has_work = bool(missing or windowed) or job.lacks_head(plan)
         return self
 
     @property
@@ -150,6 +180,7 @@ class Writer:
 
     @property
     def manifest(self) -> Manifest:
+        """That of a window which has ended has the planned counts, and the plan's id as digest."""
         if self._manifest is None:
             raise UsageError("There is no manifest until the `with` block has ended.")
         return self._manifest
@@ -162,7 +193,8 @@ class Writer:
     @property
     def has_work(self) -> bool:
         """Whether this rank needs its model at all."""
-        return self.needs_head or bool(self._own_shards)
+        windowed = self._job.windowed
+        return self.needs_head or bool(self._own_shards or (windowed and not windowed.is_over))
 
     def busy(self) -> contextlib.AbstractContextManager[None]:
         """Show waiting ranks that this one is alive through a long step, such as a model's load."""
@@ -175,23 +207,38 @@ class Writer:
             finish.publish_head(self._store, head, self.plan.fields)
 
     def pending_prompts(self) -> Iterator[Prompt]:
-        """Yield the prompts that `batches` has yet to give, for a look ahead of the work."""
-        for number in list(self._own_shards):
+        """Yield the prompts that `batches` has yet to give, for a look ahead of the work.
+
+        With a window those are not known, and it yields the shard of the longest sample.
+        """
+        with self._explaining():
+            windowed = self._job.windowed
+            numbers = [windowed.longest_shard()] if windowed else list(self._own_shards)
+        for number in numbers:
             with self._explaining():
                 entries = self._job.read_entries(self.plan, number)
             yield from (entry for entry in entries or () if isinstance(entry, Prompt))
 
-    def batches(self, *, ahead: bool = False) -> Iterator[list[Prompt]]:
+    def batches(
+        self, *, ahead: bool = False, on_idle: Callable[[], bool] = lambda: False
+    ) -> Iterator[list[Prompt]]:
         """Yield this rank's unpublished prompts, grouped by the plan alone.
 
         Each prompt of a batch must be written or rejected, in order, before the next batch.
         With `ahead`, later batches may be taken first, up to an empty one: the next prompts then
         need the answers to those that have been given.
+
+        `on_idle` is called while a window is full, and again at once if it returns True.
         """
         plan = self.plan
         self._write_order.require_all_done()
         self._timeline.start()
-        for number in list(self._own_shards):
+        for number in self._shards(on_idle):
+            if number is None:
+                if ahead:  # The shards under way must be written, or the window never moves on.
+                    yield []
+                    self._write_order.require_all_done()
+                continue
             self._report_progress()
             with self._explaining(), self._timeline.pause("storage"):
                 entries = self._job.read_entries(plan, number)
@@ -200,20 +247,26 @@ class Writer:
             else:
                 rejects = [entry for entry in entries if isinstance(entry, Reject)]
                 prompts = [entry for entry in entries if isinstance(entry, Prompt)]
-                begin = partial(self._pipeline.begin, number, rejects, prompts)
+                limit = earlier = None
+                if windowed := self._job.windowed:
+                    with self._explaining(), self._timeline.pause("storage"):
+                        earlier = Recapture.of(self._store, plan, number, prompts)
+                    limit = windowed.limit_of(number)
+                begin = partial(self._pipeline.begin, number, rejects, prompts, limit)
                 self._write_order.then(partial(self._submit, begin))
                 conversations = Conversations(self._job.planner.source)
                 for planned in planned_batches(prompts, plan.forward_tokens):
-                    if not all(map(conversations.is_ready, planned)):
+                    if not (earlier or all(map(conversations.is_ready, planned))):
                         yield []
                         self._write_order.require_all_done()
-                    if batch := self._hand_out(planned, conversations):
+                    if batch := self._hand_out(planned, conversations, earlier):
                         self._write_order.then(partial(self._submit, self._pipeline.flush))
                         yield batch
                     if not ahead:
                         self._write_order.require_all_done()
                 self._write_order.then(partial(self._submit, self._pipeline.publish))
-            self._write_order.then(self._own_shards.popleft)
+            if not self._job.windowed:
+                self._write_order.then(self._own_shards.popleft)
 
     def write(
         self,
@@ -229,6 +282,8 @@ class Writer:
         from speccache.writing.sample_values import complete, join_attributes
 
         self._write_order.require_due(prompt)
+        if prompt in self._rejected_before:
+            return self.reject(prompt, "")
         sample, answer = prompt, None
         if isinstance(values, Completion):
             sample, answer, values = complete(prompt, values), values.token_ids, values.values
@@ -241,7 +296,10 @@ class Writer:
     def reject(self, prompt: Prompt, reason: str, detail: str = "") -> None:
         """List a sample as rejected. It counts towards `max_reject_rate`."""
         self._write_order.require_due(prompt)
-        self._submit_reject(prompt, reason, detail)
+        if before := self._rejected_before.pop(prompt, None):
+            self._repeat_reject(before)
+        else:
+            self._submit_reject(prompt, reason, detail)
         self._write_order.advance(None)
 
     def __exit__(
@@ -272,7 +330,22 @@ class Writer:
             error = failure
             raise
         finally:
-            self._job.log.stop(error)
+            self._job.stop(error)
+
+    def _shards(self, on_idle: Callable[[], bool]) -> Iterator[int | None]:
+        """Yield the shards to write, and None before a wait for a window."""
+        if (windowed := self._job.windowed) is None:
+            yield from list(self._own_shards)
+            return
+        if self.needs_head:
+            raise UsageError("With a window, call write_head before batches().")
+
+        def idle() -> bool:
+            self._pipeline.raise_failure()
+            return on_idle()
+
+        with self._explaining():
+            yield from windowed.shards(idle)
 
     def _submit(self, task: Callable[[], None]) -> None:
         with self._explaining():
@@ -287,12 +360,24 @@ class Writer:
         )
         self._submit(partial(self._pipeline.reject, reject))
 
-    def _hand_out(self, planned: list[Prompt], conversations: Conversations) -> list[Prompt]:
+    def _repeat_reject(self, reject: Reject) -> None:
+        self._submit(partial(self._pipeline.reject, reject, is_repeat=True))
+
+    def _hand_out(
+        self, planned: list[Prompt], conversations: Conversations, earlier: Recapture | None
+    ) -> list[Prompt]:
         batch = []
         for entry in planned:
             done = partial(self._count_done, conversations, entry)
+            if earlier and (reject := earlier.reject_of(entry)):
+                # Where it can, it runs again, so that its forward has the same shape.
+                if entry.max_new_tokens:
+                    self._write_order.then(partial(self._repeat_reject, reject))
+                    self._write_order.then(partial(done, None))
+                    continue
+                self._rejected_before[entry] = reject
             try:
-                prompt = conversations.prompt(entry)
+                prompt = earlier.prompt_of(entry) if earlier else conversations.prompt(entry)
             except TurnError as error:
                 self._write_order.then(
                     partial(self._submit_reject, entry, TURN_LEFT_OUT, str(error))
@@ -327,6 +412,8 @@ class Writer:
             with explaining_stops(f"The {terms().work} into {self._store.name}"):
                 yield
         except DamagedFileError as error:
+            if self._job.window:
+                raise DamagedCacheError(f"{self._store.name}/{error}. {HOW_TO_FIX}") from None
             raise DamagedCacheError(
                 f"{self._store.name}/{error}. Run `speccache repair "
                 f"{shlex.quote(self._store.name)}`: it keeps all that is intact."

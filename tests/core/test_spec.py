@@ -168,7 +168,8 @@ def test_a_schema_is_the_librarys_model_and_the_text_names_its_members(name):
     assert stored == write_schemas.schema_of(write_schemas.MODELS[name])
     objects = [stored, *stored.get("$defs", {}).values()]
     members = {member for definition in objects for member in definition.get("properties", ())}
-    words = set(re.findall(r"\w+", (SPEC / "format.md").read_text()))
+    text = (SPEC / "format.md").read_text() + (SPEC / "following.md").read_text()
+    words = set(re.findall(r"\w+", text))
     assert (members | set(INDEX_SCHEMA.names)) - words == set()
 
 

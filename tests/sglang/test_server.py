@@ -8,12 +8,13 @@ import torch
 
 import speccache
 from speccache_server import ServerConnection
+from tests.following.processes import assert_a_window_trains_the_same_draft
 from tests.prompts.test_generate_turns import NEW_TOKENS, captured, regenerated, save_questions
 from tests.server.checks import assert_agree, files_in, row_errors, save_tokens
 from tests.sglang.conftest import API_KEY, LAYERS, SMOL
 from tests.support.caches import REPOSITORY
 from tests.support.commands import run, run_json
-from tests.support.models import TOKENIZER_SIZE, VOCABULARY, load_model, save_rows
+from tests.support.models import TOKENIZER_SIZE, VOCABULARY, conversations, load_model, save_rows
 
 pytestmark = pytest.mark.sglang
 both_transports = pytest.mark.parametrize("transport", ["files", "json"])
@@ -255,6 +256,15 @@ def test_a_real_model_in_bf16_agrees_within_its_noise(capture):
         assert torch.equal(ours["topk_logprobs"].isfinite(), stored)
         assert (ours["topk_logprobs"] - truth["topk_logprobs"])[stored].abs().median() < 0.15
     assert speccache.validate(served, teacher=SMOL).valid
+
+
+def test_a_draft_trains_through_a_window(servers, tmp_path):
+    """One request at a time, since the bits depend on what the server batches together."""
+    data = save_rows(tmp_path / "rows.jsonl", conversations(16))
+    settings = {"model": SMOL, "data": data, "layers": "1,14,26", "max_length": 200}
+    settings |= {"engine": "sglang", "url": servers("smol")[0].url}
+    one_at_a_time = ("--engine-option", "concurrency=1")
+    assert_a_window_trains_the_same_draft(tmp_path, tmp_path / "window", *one_at_a_time, **settings)
 
 
 def test_a_server_killed_mid_run_leaves_a_cache_that_resumes(servers, capture, tmp_path):

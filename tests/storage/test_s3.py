@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import speccache
 from speccache import Dataset, Loader, StorageError
 from speccache.storage import open_store
+from tests.following.processes import SMOL, assert_a_window_trains_the_same_draft
 from tests.storage.seaweedfs import ACCESS_KEY, BUCKET, SECRET_KEY, SeaweedFS
 from tests.storage.writer_process import write
 from tests.support.batches import assert_same_batch
@@ -308,3 +309,9 @@ def test_a_copy_goes_up_across_and_down_and_resumes_after_a_kill(server, url, tm
     write(tmp_path / "other", "small")
     with pytest.raises(speccache.PreflightError, match="another cache"):
         speccache.copy(tmp_path / "other", url)
+
+
+def test_a_draft_trains_through_a_window_on_the_server(url, tmp_path):
+    data = save_rows(tmp_path / "rows.jsonl", conversations(24))
+    settings = {"model": SMOL, "data": data, "layers": "1,14,27", "dtype": "fp32"}
+    assert_a_window_trains_the_same_draft(tmp_path, url, **settings)

@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 import speccache
 from speccache_server import BadValuesError, ServerConnection
 from speccache_vllm.protocol import API, complete
+from tests.following.processes import assert_a_window_trains_the_same_draft
 from tests.server.checks import assert_agree, files_in, save_tokens
 from tests.sglang.test_benchmark import DEPTH, NEW_TOKENS, PROMPTS, accepted_by_step
 from tests.support.caches import REPOSITORY
 from tests.support.commands import run, run_json
-from tests.support.models import TOKENIZER_SIZE, load_model, save_rows
+from tests.support.models import TOKENIZER_SIZE, conversations, load_model, save_rows
 from tests.vllm.conftest import API_KEY, LAYERS, SMOL
 
 pytestmark = pytest.mark.vllm
@@ -72,6 +73,15 @@ def test_every_field_agrees_with_transformers(stage, capture, name, settings):
     for file in ("weights.safetensors", "head.json", "config.json"):
         assert (served / "target" / file).read_bytes() == (reference / "target" / file).read_bytes()
     assert speccache.validate(served, teacher=settings["model"]).valid
+
+
+def test_a_draft_trains_through_a_window(stage, servers, tmp_path):
+    """One request at a time, since the bits depend on what the server batches together."""
+    data = save_rows(tmp_path / "rows.jsonl", conversations(24))
+    settings = {"model": stage.dense, "data": data, "layers": "0,3,5", "max_length": 200}
+    settings |= {"engine": "vllm", "url": servers("dense").url}
+    one_at_a_time = ("--engine-option", "concurrency=1")
+    assert_a_window_trains_the_same_draft(tmp_path, tmp_path / "window", *one_at_a_time, **settings)
 
 
 def test_chunks_preemption_and_shared_prefixes_lose_no_row(stage, servers, capture, tmp_path):
