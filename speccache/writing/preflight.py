@@ -120,7 +120,7 @@ def assess(
         examples=_examples(preparation) if preparation else (),
         first_rejects=tuple(preparation.spool.first_rejects) if preparation else (),
         bytes_by_codec=preparation.bytes_by_codec if preparation else {},
-        window=budget and budget.describe() | {"other_bytes": other_bytes},
+        window=budget.describe() | {"other_bytes": other_bytes} if budget else None,
     )
 
 

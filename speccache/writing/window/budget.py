@@ -127,7 +127,7 @@ class Budget:
         )
 
     def warnings(self, world_size: int) -> list[str]:
-        found = []
+        found: list[str] = []
         if self.holds_everything or self.refusal():
             return found
         if self.shuffle_shards < 8:

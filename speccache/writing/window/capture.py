@@ -33,14 +33,10 @@ HOW_TO_FIX = (
 def find_budget(
     store: Store, window: Window, plan: Plan, preparation: Preparation | None
 ) -> Budget:
-    if preparation is None:
-        raw_bytes = folder.read_document(
-            store, paths.planned_files(plan.id), PlannedFiles
-        ).raw_bytes
-    else:
-        raw_bytes = preparation.raw_bytes
-    state = files.read_window_state(store, plan.id)
-    return Budget.of(window, plan, np.array(raw_bytes, np.int64), state and state.shuffle_shards)
+    path, state = paths.planned_files(plan.id), files.read_window_state(store, plan.id)
+    planned = preparation or folder.read_document(store, path, PlannedFiles)
+    raw_bytes = np.array(planned.raw_bytes, np.int64)
+    return Budget.of(window, plan, raw_bytes, state.shuffle_shards if state else None)
 
 
 def require_same_mode(store: Store, plan: Plan, window: Window | None) -> None:

@@ -99,7 +99,8 @@ class Policy:
         epoch, first = divmod(position, self._count)
         now = shard_positions(self._count, epoch)[shards]
         later = self._count + shard_positions(self._count, epoch + 1)[shards]
-        return np.minimum(epoch * self._count + np.where(now >= first, now, later), self.end)
+        positions: Numbers = epoch * self._count + np.where(now >= first, now, later)
+        return positions.clip(max=self.end)
 
     def _evictable(
         self, on_disk: Mapping[int, int], active: Sequence[Trainer], low: int
