@@ -14,7 +14,7 @@ OLDEST ?= build/oldest
 FUZZ_SECONDS ?= 60
 CPU_TESTS := test test-slow test-s3 test-sglang test-vllm test-peers test-oldest
 
-.PHONY: demo $(CPU_TESTS) test-gpu fuzz bench bench-sglang bench-vllm lint format
+.PHONY: demo $(CPU_TESTS) test-gpu fuzz bench bench-gpu bench-sglang bench-vllm lint format
 
 demo: $(INSTALLED)
 	rm -rf $(DEMO)
@@ -92,6 +92,13 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/loading.py $(BENCH_DATA) $(if $(DEEPSPEC),--deepspec $(DEEPSPEC)) \
 		$(if $(PEER_PYTHON),--peer-python $(PEER_PYTHON))
 	$(BIN)/python benchmarks/capture.py $(BENCH_DATA)
+	$(BIN)/python benchmarks/writing.py
+	$(BIN)/python benchmarks/lockstep.py $(if $(DATA),--data $(DATA))
+	$(BIN)/python benchmarks/following.py $(if $(DATA),--data $(DATA))
+	$(BIN)/python benchmarks/following_at_scale.py
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu.py
 
 bench-sglang: $(INSTALLED) $(SGLANG)/.installed
 	$(BIN)/python benchmarks/server_capture.py sglang --environment $(SGLANG) $(BENCH_DATA)

@@ -115,6 +115,7 @@ class Capture:
             rewrite=self._rewrite,
             _settings=settings.model_dump(mode="json"),
             _command=self._command,
+            _lockstep=self._producer.collective,
             **more,
         )
 

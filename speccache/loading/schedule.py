@@ -29,10 +29,13 @@ class Schedule:
 
     def steps(self, rank: int) -> Iterator[tuple[Numbers, int]]:
         """Yield a rank's samples for each step, and the position that all ranks reach with it."""
-        for step in range(len(self)):
-            first = step * self.world_size
-            indices = np.arange(self.bounds[first + rank], self.bounds[first + rank + 1])
-            yield self.order[indices % len(self.order)], self.position(step + 1)
+        order, bounds, steps = self.order, self.bounds, len(self)
+        for step in range(steps):
+            first = step * self.world_size + rank
+            start, stop = bounds.item(first), bounds.item(first + 1)
+            wraps = stop > len(order)
+            samples = order[np.arange(start, stop) % len(order)] if wraps else order[start:stop]
+            yield samples, self.position(step + 1)
 
     def position(self, steps: int) -> int:
         """Return the position that all ranks reach with so many steps."""

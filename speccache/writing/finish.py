@@ -60,6 +60,7 @@ def read_published(
                 f"{store.name}/{path} belongs to another capture. If plan.json was lost, "
                 "give the first run's settings, with its --shard-tokens and, for a template that "
                 "prints the date, its --template-date (the names in runs/ show the day). "
+                "For a capture that release 0.1.0 began, add --engine-option packing=1. "
                 f"Otherwise move the shard out of the folder, or give a new {terms().out}."
             )
         if mismatch := description.misfit(plan, number):

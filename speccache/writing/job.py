@@ -27,6 +27,7 @@ from speccache.storage import Store
 from speccache.writing import finish
 from speccache.writing.assignment import Assignment, assign
 from speccache.writing.forecast import Forecast
+from speccache.writing.lockstep import largest_first
 from speccache.writing.planned_files import publish_planned_files
 from speccache.writing.planning import Planner, Preparation
 from speccache.writing.preflight import EXAMPLES, Preflight, assess, find_plan
@@ -78,6 +79,8 @@ class Job:
     window: Window | None = None
     #: Whether to write the shards in the order in which a follower reads them.
     for_followers: bool = False
+    #: Whether the ranks' forwards wait for each other.
+    lockstep: bool = False
     #: Set by `start`, if there is a window and it lacks a shard.
     windowed: WindowCapture | None = field(init=False, default=None)
     #: Only rank 0 has one.
@@ -134,7 +137,7 @@ class Job:
         own = [number for number in missing if self._assignment.owner(number) == self.rank.number]
         if self.for_followers and not self.rewrite:
             own.sort(key=shard_positions(len(plan.shards), 0).item)
-        return own
+        return largest_first(plan, own) if self.lockstep and not self.rewrite else own
 
     def note_published(self, number: int, size: int) -> None:
         if self._forecast is not None:

@@ -94,6 +94,7 @@ class Writer:
         _settings: Mapping[str, JsonValue] | None = None,
         # The command that starts the capture again, for the trainers that follow it.
         _command: str | None = None,
+        _lockstep: bool = False,
     ) -> None:
         if (
             (shard_tokens is not None and not 1 <= shard_tokens < 2**53)
@@ -127,6 +128,7 @@ class Writer:
             shards_verified=shards_verified,
             window=None if window is None else Window(window, 1 if epochs is None else epochs),
             for_followers=_command is not None,
+            lockstep=_lockstep,
         )
         if _command is not None:
             self._job.log.note(command=_command)
