@@ -41,7 +41,7 @@ def rival_layers(samples: Samples, name: str) -> tuple[int, ...]:
     return (layer - 1, layer + 1) if layer is not None and is_coarse(samples, name) else ()
 
 
-def state_gap(stored: Array, truth: Array, run_slack: float = _RUN_SLACK) -> float:
+def state_gap(stored: Array, truth: Array, *, run_slack: float = _RUN_SLACK) -> float:
     """Use medians, since rounding can send a token to another expert and change its row a lot."""
     if not len(stored):
         return np.nan
@@ -98,7 +98,7 @@ class Pairing:
 
     def _state_gap(self, name: str, stored: Array, truth: Array) -> float:
         slack = _COARSE_RUN_SLACK if is_coarse(self.samples, name) else _RUN_SLACK
-        return state_gap(stored, truth, slack)
+        return state_gap(stored, truth, run_slack=slack)
 
     def noise(self, rows: Rows) -> Gaps:
         """Return the gaps that a cache of the teacher's own second run would have."""
