@@ -128,6 +128,15 @@ def test_any_dtype_width_and_order_of_layers_is_read(tmp_path, dtype, width):
         assert same_bits(batch["last_hidden"][0], values["last_hidden"])
 
 
+def test_a_layout_gets_interleaved_rows_from_the_loop(cache, monkeypatch):
+    read, results = wide_rows.read, []
+    monkeypatch.setattr(wide_rows, "read", lambda *given: results.append(read(*given)) or True)
+    (batch,) = Loader(Dataset(cache), 6, False, layout="deepspec")
+    expected = speccache.collate([written(number) for number in range(6)])
+    assert same_bits(batch["target_hidden_states"], expected["aux_hidden"].flatten(2))
+    assert results and all(results)
+
+
 @pytest.mark.parametrize("token", [256, 269, 511])
 def test_damage_is_named_even_in_rows_past_max_length(cache, tmp_path, token):
     (shard,) = shutil.copytree(cache, tmp_path / "copy").glob("shards/*")
