@@ -85,7 +85,7 @@ def draw_rows(data: Path | None) -> tuple[np.ndarray, np.ndarray]:
     if data is None:
         sources = random.integers(0, 8, SAMPLES)
         return sources, 1 + random.lognormal(5 + sources / 4, 0.7).astype(np.int64)
-    rows = [json.loads(line) for line in data.read_text(encoding="utf-8-sig").splitlines() if line]
+    rows = [json.loads(line) for line in data.read_bytes().strip().splitlines()]
     sources = np.unique([str(row.get("source")) for row in rows], return_inverse=True)[1]
     lengths = np.array([1 + len(json.dumps(row["messages"])) // 4 for row in rows])
     drawn = random.integers(0, len(rows), SAMPLES)

@@ -33,7 +33,8 @@ from speccache.writing.spool import Entry, Spool
 _DEFAULT_SHARDS = 1024
 _MIN_SHARD_BYTES = 64 << 20
 _MAX_SHARD_BYTES = 2 << 30
-_SHARDS_IN_A_WINDOW, _LEAST_WINDOW_SHARD_TOKENS = 256, 1024
+# Two groups of 64 shards then fit the quarter of a window that comes and goes.
+_SHARDS_IN_A_WINDOW, _LEAST_WINDOW_SHARD_TOKENS = 600, 1024
 # Whatever size is asked for, these bound a shard's prompts and its description in memory.
 _MAX_SHARD_TOKENS = 1 << 25
 _MAX_SHARD_BLOCKS = 1 << 20

@@ -87,7 +87,7 @@ def assess(
 
     warnings = list(plan.input_warnings)
     if budget is not None:
-        warnings += budget.warnings(world_size)
+        warnings += budget.warnings(world_size, plan.identity.get("seed") is not None)
     elif correction := forecast.new_warning():
         warnings.append(correction)
     if is_short and plan.bytes_are_upper_bound:

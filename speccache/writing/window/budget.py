@@ -126,11 +126,11 @@ class Budget:
             f"({format_bytes(self.least_bytes)}){smaller}."
         )
 
-    def warnings(self, world_size: int) -> list[str]:
+    def warnings(self, world_size: int, is_shuffled: bool) -> list[str]:
         found: list[str] = []
         if self.holds_everything or self.refusal():
             return found
-        if self.shuffle_shards < 8:
+        if self.shuffle_shards < 32 and not is_shuffled:
             found.append(
                 f"The window has room to shuffle only {self.shuffle_shards} shard(s) together. If "
                 "the data is sorted, give --seed, a lower --shard-tokens or a larger --window."
