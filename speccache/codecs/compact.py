@@ -212,7 +212,10 @@ def _block(rows: NDArray[np.uint8], gain: int, codes: NDArray[np.int16], exact: 
     head = [_MARK, gain.to_bytes(1, "little", signed=True), count.to_bytes(4, "little")]
     listed = np.append(len(exact.positions), exact.positions).astype(np.uint32)
     end = [lows.data, plain(listed, exact.values)]
-    return buffers.join([*head, sections.pack([rows]), *huffman.pieces(groups), *end])
+    # Beside wide rows, packing their description would save nothing worth the time.
+    is_wide = symbol_bytes + low_bytes > 250 * rows.size
+    side = sections.with_size([rows.tobytes()]) if is_wide else [sections.pack([rows])]
+    return buffers.join([*head, *side, *huffman.pieces(groups), *end])
 
 
 def _group(symbols: NDArray[np.uint8], classes: NDArray[np.uint8]) -> list[NDArray[Any]]:

@@ -22,6 +22,7 @@ from speccache.codecs.vectors import (
     minimum,
     put,
     store,
+    to_bits,
     total,
     view,
     where,
@@ -38,7 +39,10 @@ FIRST_PAIRED = 8
 _LONG = -128
 # Limits on a row's mean absolute code. Each of the first gives a table of symbols of four.
 _QUAD_LIMITS = (0.06, 0.14, 0.22, 0.3, 0.4, 0.56)
-_MOST_PAIRED = 2.0
+# Low bits are set apart until it is under this. Zstandard then decodes two symbols at a look-up.
+_MOST_PAIRED = 1.5
+# A first low bit costs more, so a row has none up to this.
+_MOST_WHOLE = 2.0
 
 
 def pitch(width: int) -> int:
@@ -52,19 +56,26 @@ def _field_bits(kind: int) -> int:
 
 
 @helper
-def _escapes_in(word: Any, bits: int) -> Any:
-    """Keep the lowest bit of each field that is 0."""
-    filled = word | word >> np.uint64(1)
-    if bits == 2:
-        return ~filled & np.uint64(0x5555555555555555)
-    return ~(filled | filled >> np.uint64(2)) & np.uint64(0x1111111111111111)
-
-
-@helper
-def _channel(byte: int, bit: int, bits: int, strip: int) -> int:
-    """Return the channel of the field that starts at this bit of a row's symbol."""
-    plane = (byte >= strip) + (byte >= 2 * strip) + (byte >= 3 * strip)
-    return ((8 * plane + bit) >> (bits >> 1)) * strip + byte - plane * strip
+def _find_escapes(words: Array, place: int, bits: int, strip: int, channels: Array) -> int:
+    """List the channels of a row's fields that are 0, in their order, and return their count."""
+    lowest = np.uint64(0x5555555555555555 if bits == 2 else 0x1111111111111111)
+    start, size, count = place >> 3, bits * strip >> 3, 0
+    for first in range(0, size, LANES):
+        filled = load(words, start + first, size - first)
+        filled |= filled >> 1
+        filled |= filled >> bits - 2
+        marked = to_bits(filled & lowest < lowest) & (1 << min(size - first, LANES)) - 1
+        while marked:
+            word, marked = first + trailing_zeros(marked), marked & marked - 1
+            own = words[start + word] | words[start + word] >> np.uint64(1)
+            found = np.int64(~(own | own >> np.uint64(bits - 2)) & lowest)
+            while found:
+                bit, found = trailing_zeros(found), found & found - 1
+                byte = 8 * word + (bit >> 3)
+                plane = (byte >= strip) + (byte >= 2 * strip) + (byte >= 3 * strip)
+                field = 8 * plane + (bit & 7) >> (bits >> 1)
+                channels[count], count = (field - plane) * strip + byte, count + 1
+    return count
 
 
 @kernel(array("uint8", 2), INTEGER, array("int64", writable=True))
@@ -97,7 +108,7 @@ def classify_rows(codes: Array, classes: Array) -> None:
             code = get(codes, r, c)
             sizes = add_pairs(sizes, minimum(view(maximum(code, code * -1), np.uint16), 255))
         size, low, table = total(sizes) / width, 0, 1
-        while size > _MOST_PAIRED:
+        while size > (_MOST_PAIRED if low else _MOST_WHOLE) and low < 7:
             size, low = size / 2, low + 1
         for limit in _QUAD_LIMITS:
             table += size > limit
@@ -143,7 +154,7 @@ def pack_rows(
 ) -> int:
     """Return the bytes put in `escapes`, which needs room for three for each code."""
     strip, low_at, count = codes.shape[1] >> 3, 0, 0
-    words = symbols.view(np.uint64)
+    words, channels = symbols.view(np.uint64), np.empty(8 * strip, np.int64)
     for r in range(len(codes)):
         bits, low, starts = _field_bits(classes[r]), classes[r] & 7, (places[r], low_at)
         # The usual cases get loops of their own, with constant shifts.
@@ -152,6 +163,8 @@ def pack_rows(
             _pack_strips(codes, r, symbols, lows, starts, 2, 0, LANES)
         elif case == 32:
             _pack_strips(codes, r, symbols, lows, starts, 4, 0, LANES)
+        elif case == 33:
+            _pack_strips(codes, r, symbols, lows, starts, 4, 1, LANES)
         elif case == 34:
             _pack_strips(codes, r, symbols, lows, starts, 4, 2, LANES)
         elif case == 35:
@@ -159,19 +172,14 @@ def pack_rows(
         elif bits:
             _pack_strips(codes, r, symbols, lows, starts, bits, low, min(strip, LANES))
         low_at += low * strip
-        for word in range(bits * strip // 8):
-            found = _escapes_in(words[np.uintp((places[r] >> 3) + word)], bits)
-            while found:
-                bit = np.int64(trailing_zeros(found))
-                found &= found - np.uint64(1)
-                c = _channel(8 * word + (bit >> 3), bit & 7, bits, strip)
-                high = np.int16(codes[r, c] + (1 << low >> 1)) >> low
-                if _LONG < high < -_LONG:
-                    escapes[count] = high
-                    count += 1
-                else:
-                    escapes[count], escapes[count + 1], escapes[count + 2] = _LONG, high, high >> 8
-                    count += 3
+        for n in range(_find_escapes(words, places[r], bits, strip, channels)):
+            high = np.int16(codes[r, channels[n]] + (1 << low >> 1)) >> low
+            if _LONG < high < -_LONG:
+                escapes[count] = high
+                count += 1
+            else:
+                escapes[count], escapes[count + 1], escapes[count + 2] = _LONG, high, high >> 8
+                count += 3
     return count
 
 
@@ -254,7 +262,7 @@ def unpack_levels(
     strip = levels.shape[1] >> 3
     work = _start(levels, gain)
     row, low_at = np.empty((1, 8 * strip), np.int16), 0
-    words = symbols[:escapes_at].view(np.uint64)
+    words, channels = symbols[:escapes_at].view(np.uint64), np.empty(8 * strip, np.int64)
     for r in range(len(places)):
         bits, low, place = _field_bits(rows[CLASS, r]), rows[CLASS, r] & 7, places[r]
         # The usual cases get loops of their own, with constant shifts.
@@ -269,24 +277,21 @@ def unpack_levels(
             _unpack_strips(symbols, place, 4, lows, low_at, 2, LANES, row)
         elif case == 35:
             _unpack_strips(symbols, place, 4, lows, low_at, 3, LANES, row)
+        elif case == 36:
+            _unpack_strips(symbols, place, 4, lows, low_at, 4, LANES, row)
         else:
             _unpack_strips(symbols, place, bits, lows, low_at, low, min(strip, LANES), row)
         low_at += low * strip
-        for word in range(bits * strip // 8):
-            found = _escapes_in(words[np.uintp((places[r] >> 3) + word)], bits)
-            while found:
-                bit = np.int64(trailing_zeros(found))
-                found &= found - np.uint64(1)
-                if escapes_at >= len(symbols):
+        for n in range(_find_escapes(words, place, bits, strip, channels)):
+            if escapes_at >= len(symbols):
+                return False
+            high = np.int64(np.int8(symbols[escapes_at]))
+            if high == _LONG:
+                if escapes_at + 2 >= len(symbols):
                     return False
-                high = np.int64(np.int8(symbols[escapes_at]))
-                if high == _LONG:
-                    if escapes_at + 2 >= len(symbols):
-                        return False
-                    high = np.int64(symbols[escapes_at + 1] | symbols[escapes_at + 2] << 8)
-                    escapes_at += 2
-                escapes_at += 1
-                c = _channel(8 * word + (bit >> 3), bit & 7, bits, strip)
-                row[0, c] += high + (1 << bits >> 1) << low
+                high = np.int64(symbols[escapes_at + 1] | symbols[escapes_at + 2] << 8)
+                escapes_at += 2
+            escapes_at += 1
+            row[0, channels[n]] += high + (1 << bits >> 1) << low
         _predict(r, row, 0, rows, base, work, levels)
     return escapes_at == len(symbols)
