@@ -191,7 +191,8 @@ def read_blocks(
         offset, size = np.int64(block[0]), np.int64(block[1]) * row_bytes
         token, slot = np.int64(block[3]), np.int64(block[4])
         # AMD's Zen 3 copies four times slower to just past the source's position in its page.
-        piece = _address(buffer) + ((offset + _PAGE // 2 - _address(buffer)) & (_PAGE - _STRIPE))
+        in_page = (offset + _PAGE // 2) & (_PAGE - _STRIPE)
+        piece = _address(buffer) + (in_page - _address(buffer)) % _PAGE
         sums, stripe, last, in_row = _first_sums(), 0, size // _STRIPE - 1, 0
         for done in range(0, size, _PIECE_BYTES):
             count = min(_PIECE_BYTES, size - done)
