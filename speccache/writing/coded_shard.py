@@ -91,6 +91,11 @@ class CodedShardWriter(ShardWriter):
 
     def _hash(self, sample: Sample, futures: Sequence[Future[_EncodedChunk]]) -> Append:
         chunks = [future.result() for future in futures]
+        return partial(self._append, sample, self._hash_columns(sample), chunks)
+
+    def _append(
+        self, sample: Sample, hashes: Mapping[str, bytes], chunks: Sequence[_EncodedChunk]
+    ) -> None:
         for column in self._columns:
             if any(column.name in chunk.suspects for chunk in chunks) and (
                 invalid := find_invalid_value(column, sample.values[column.name], None)
@@ -100,11 +105,6 @@ class CodedShardWriter(ShardWriter):
                     f"{invalid.reason} in {invalid.place}. Use --codec lossless, with a new "
                     f"{terms().out}."
                 )
-        return partial(self._append, sample, self._hash_columns(sample), chunks)
-
-    def _append(
-        self, sample: Sample, hashes: Mapping[str, bytes], chunks: Sequence[_EncodedChunk]
-    ) -> None:
         for name, error in itertools.chain.from_iterable(c.errors.items() for c in chunks):
             self._errors[name] = self._errors[name] + error if name in self._errors else error
         new = {b: b.data for chunk in chunks for b in chunk.blocks if b.data is not None}

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 
 from speccache.writing.host_memory import Buffer
@@ -38,8 +39,10 @@ class Gpu:
         return event
 
     def pin(self, size: int) -> Buffer:
-        with self._selected():
+        """Return pinned memory or, if the system refuses it, memory to which a copy blocks."""
+        with self._selected(), contextlib.suppress(RuntimeError):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        return np.empty(size, np.uint8)
 
     def copy_to_host(self, source: torch.Tensor, pinned: Buffer) -> Callable[[], None]:
         """Copy once the current stream's work so far is done. Return what waits for the copy."""

@@ -194,8 +194,8 @@ class Pipeline:
         from speccache.codecs.quantising import has_device_stage
 
         codec = self._plan.codec
-        # The cores may decide only where both places give the same bytes.
-        default = "host" if codec.name == "int8" and self._cores >= _AMPLE_CORES else "gpu"
+        # Both places give the same bytes, so the files do not depend on the cores.
+        default = "host" if self._cores >= _AMPLE_CORES else "gpu"
         is_on_gpu = (quantising_place() or default) == "gpu"
         return codec if is_on_gpu and has_device_stage(codec) else None
 
@@ -282,8 +282,7 @@ class Pipeline:
             self._has_warned = True
             self._reporter.warn(
                 "The GPU has no room for a copy of a forward's values, so it waits while they go "
-                "to the host. Under a lossy codec, the last bits of such samples can differ from "
-                "those of a run with more memory."
+                "to the host. The cache is the same, but the capture is slower."
             )
 
     def _fail(self, error: BaseException) -> None:

@@ -279,7 +279,8 @@ class Writer:
         """Queue a copy of a sample's values: tensors on any device, or arrays, by field.
 
         A sample with NaN, Inf or dead hidden states is listed as rejected instead. `attributes` are
-        kept in the sample's record. A prompt with `max_new_tokens` takes a Completion.
+        kept in the sample's record. A prompt with `max_new_tokens` takes a Completion. CUDA tensors
+        are copied in the order of the current stream, on which they may then be changed.
         """
         from speccache.writing.sample_values import complete, join_attributes
 

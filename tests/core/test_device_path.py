@@ -12,7 +12,7 @@ import torch
 import speccache
 from speccache import Field, Writer
 from speccache.writing import device_batch, pipeline, sample_values
-from tests.codecs.helpers import ERRORS, prompt, read, row_errors, states
+from tests.codecs.helpers import prompt, read, row_errors, states
 from tests.core.test_spec import description_of
 from tests.support import caches
 from tests.support.caches import files_of, hidden, make_prompts, make_values, same_bits
@@ -126,15 +126,22 @@ def test_a_full_gpu_loses_no_sample(tmp_path, monkeypatch, caplog, owner, name):
     assert caplog.text.count("The GPU has no room") == 1
 
 
-@pytest.mark.parametrize("codec", ["int8", "compact"])
-def test_a_lossy_codec_keeps_its_error_and_its_shared_prefixes(
-    tmp_path, monkeypatch, use_gpu, codec
+@pytest.mark.parametrize(
+    ("codec", "error"),
+    [("int8", 0.006), ("compact", 0.011), ("compact:aux=30%,last=3%,unsupervised=30%", 0.3)],
+)
+def test_a_lossy_codec_keeps_its_bytes_and_its_shared_prefixes(
+    tmp_path, monkeypatch, use_gpu, codec, error
 ):
     monkeypatch.setenv("SPECCACHE_QUANTISE_ON", "gpu")
     random = np.random.default_rng(0)
     system = random.integers(caches.VOCABULARY, size=40)
     tails = [random.integers(caches.VOCABULARY, size=n) for n in (30, 300, 0, 20, 5)]
-    prompts = [prompt(f"p{n}", [*system, *tail]) for n, tail in enumerate(tails)]
+    # A row's error may depend on its mask, so the prefix has one mask too.
+    prompts = [
+        speccache.Prompt(f"p{n}", np.append(system, tail), np.arange(40 + len(tail)) >= 20)
+        for n, tail in enumerate(tails)
+    ]
     given = {p.id: states(p.input_ids).bfloat16() for p in prompts}
     given["p0"][50, 1, 7] = torch.nan
 
@@ -145,14 +152,16 @@ def test_a_lossy_codec_keeps_its_error_and_its_shared_prefixes(
     prompts = [prompt("alone", system[::-1]), *prompts]
     given["alone"] = states(system[::-1]).bfloat16()
     options = {"codec": codec, "recipe": {"forward_tokens": 500}}
-    write(tmp_path, use_gpu(), hidden(width=100), prompts, values, **options)
-    dataset, decoded = speccache.Dataset(tmp_path), read(tmp_path)
+    arguments, cache = (hidden(width=100), prompts, values), tmp_path / "gpu"
+    expected = write(tmp_path / "host", "cpu", *arguments, **options)
+    assert write(cache, use_gpu(), *arguments, **options) == expected
+    dataset, decoded = speccache.Dataset(cache), read(cache)
     assert dataset.ids == ("alone", "p1", "p2", "p3", "p4")
-    assert 0 < row_errors([given[name] for name in dataset.ids], decoded).mean() < ERRORS[codec]
-    _, records, _ = description_of(tmp_path / "shards" / "000000.arrow")
+    assert 0 < row_errors([given[name] for name in dataset.ids], decoded).mean() < error
+    _, records, _ = description_of(cache / "shards" / "000000.arrow")
     assert len({tuple(record["blocks"][0][-1]) for record in records[1:]}) == 1
     assert same_bits(decoded[1][:40], decoded[2])
-    assert speccache.validate(tmp_path, meaning=False).valid
+    assert speccache.validate(cache, meaning=False).valid
 
 
 @pytest.mark.parametrize(

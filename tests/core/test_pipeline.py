@@ -226,3 +226,19 @@ def test_screening_during_the_copy_rejects_what_the_full_check_does(tmp_path, dt
     assert 20 < raw["samples"] < 40 and coded["digest"] == raw["digest"]
     rejects = [(tmp_path / codec / "rejects.jsonl").read_text() for codec in ("raw", "lossless")]
     assert rejects[0] == rejects[1]
+
+
+def test_a_row_that_would_decode_to_zeros_stops_the_capture(tmp_path, monkeypatch):
+    encode = coded_shard.ChunkEncoder.encode
+
+    def lose_a_row(encoder, rows, quantised):
+        encoded = encode(encoder, rows, quantised)
+        rows["last_hidden"][149:] = 0
+        return encoded
+
+    monkeypatch.setattr(coded_shard.ChunkEncoder, "encode", lose_a_row)
+    with pytest.raises(
+        CaptureError, match="'s1' an all-zero state in last_hidden, first at token 149"
+    ):
+        write_cache(tmp_path, make_prompts([4, 300]), codec="int8", shard_tokens=4)
+    assert published(tmp_path) == [0]
