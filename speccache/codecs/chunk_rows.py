@@ -39,8 +39,3 @@ class ChunkRows:
         """[chunks, longest]: each chunk's rows, with its last one repeated as padding."""
         within = np.minimum(np.arange(self.lengths.max()), self.lengths[:, None] - 1)
         return self.upload(self.starts[:, None] + within)
-
-    @cached_property
-    def filled(self) -> torch.Tensor:
-        """[chunks, longest]: whether an entry of `padded` is no padding."""
-        return self.upload(np.arange(self.lengths.max()) < self.lengths[:, None])

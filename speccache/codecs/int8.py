@@ -56,11 +56,14 @@ class Int8Chunk(NamedTuple):
     @staticmethod
     def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "Int8Chunk":
         width = field.shape[0]
+        scales = 1 + -(-width // INT8_GROUP)
+        codes_at = 4 * width + 2 * tokens * scales
+        data = block.take(codes_at + tokens * width)
         return Int8Chunk(
             field.dtype,
-            block.array(np.uint16, 2, width),
-            block.array(np.uint16, tokens, 1 + -(-width // INT8_GROUP)),
-            block.array(np.int8, tokens, width),
+            np.ndarray((2, width), np.uint16, data),
+            np.ndarray((tokens, scales), np.uint16, data, 4 * width),
+            np.ndarray((tokens, width), np.int8, data, codes_at),
             Scattered.parse(block, field.storage_dtype.type, tokens * width),
         )
 
@@ -72,7 +75,8 @@ class Int8Chunk(NamedTuple):
         return EncodedBlock(data, np.sqrt(squared_errors, dtype=np.float64))
 
     def write(self, first: int, out: NDArray[Any]) -> None:
-        rows, words = slice(first, first + len(out)), out.view(WORDS[self.dtype])
-        scale_codes = int8_loops.scale_codes[self.dtype]
-        scale_codes(self.by_channel, self.by_row[rows], self.codes[rows], words)
-        self.exact.put(first, out.view(np.uint16))
+        dtype, by_channel, by_row, codes, (positions, values) = self
+        words = WORDS[dtype]
+        int8_loops.decode[dtype](
+            by_channel, by_row, codes, positions, values.view(words), first, out.view(words)
+        )

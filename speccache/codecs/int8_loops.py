@@ -10,7 +10,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from speccache.codecs.compiling import array, subroutine
+from speccache.codecs.compiling import INTEGER, array, subroutine
 from speccache.codecs.vectors import (
     LANES,
     cast,
@@ -18,6 +18,8 @@ from speccache.codecs.vectors import (
     helper,
     largest,
     load,
+    maximum,
+    minimum,
     nearest,
     store,
     to_bits,
@@ -100,8 +102,7 @@ def _unless(condition: Any, values: Any) -> Any:
 
 @helper
 def _clip(scaled: Any) -> Any:
-    scaled = where(scaled < HUGE, scaled, HUGE)
-    return where(scaled > -HUGE, scaled, -HUGE)
+    return maximum(minimum(scaled, HUGE), -HUGE)
 
 
 @helper
@@ -131,7 +132,7 @@ def _typical(row: Array) -> Any:
         for c in range(0, width, LANES):
             sizes = cast(view(widen(load(row, c, width - c)), u32) >> 16, np.int16) & 0x7FFF
             above = sizes > level - 1
-            sums += cast(where(above, where(sizes < most, sizes, most), 0), i32)
+            sums += cast(where(above, minimum(sizes, most), 0), i32)
             counts = where(above, counts + 1, counts)
         level = total(sums) // max(total(cast(counts, i32)), 1)
         most = min(level + 4 * 128, 0x7FFF)
@@ -230,7 +231,7 @@ def _peak(deviations: Array, start: int) -> Any:
     peaks = view(magnitude(load(deviations, start, LANES)), i32)
     for c in range(LANES, INT8_GROUP, LANES):
         sizes = view(magnitude(load(deviations, start + c, LANES)), i32)
-        peaks = where(sizes > peaks, sizes, peaks)
+        peaks = maximum(sizes, peaks)
     return i32(largest(peaks)).view(f32)
 
 
@@ -339,13 +340,24 @@ def quantise(
         array("uint16", 2),
         array("uint16", 2),
         array("int8", 2),
+        array("int64"),
+        array(word),
+        INTEGER,
         array(word, 2, writable=True, layout="A"),
     ]
 )
-def scale_codes(by_channel: Array, by_row: Array, codes: Array, out: Array) -> None:
-    """Each row of `out` is contiguous."""
+def decode(
+    by_channel: Array,
+    by_row: Array,
+    codes: Array,
+    positions: Array,
+    exact: Array,
+    first: int,
+    out: Array,
+) -> None:
+    """Fill `out`, each of whose rows is contiguous, with the rows from `first` on."""
     width, pitch, floats = codes.shape[1], out.strides[0] // out.itemsize, _floats(by_channel)
-    for t in range(len(out)):
+    for t in range(first, first + len(out)):
         scale = _value(by_row[t, 0])
         for group in range(by_row.shape[1] - 1):
             step = _value(by_row[t, 1 + group])
@@ -354,4 +366,8 @@ def scale_codes(by_channel: Array, by_row: Array, codes: Array, out: Array) -> N
                 if c >= width:
                     break
                 values = _decode(load(codes, t * width + c, width - c), step, scale, floats, c)
-                store(out, t * pitch + c, width - c, narrow(values, out))
+                store(out, (t - first) * pitch + c, width - c, narrow(values, out))
+    for n in range(len(positions)):
+        t, c = divmod(positions[n], width)
+        if first <= t < first + len(out):
+            out[t - first, c] = exact[n]

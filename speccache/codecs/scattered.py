@@ -21,7 +21,7 @@ class Scattered(NamedTuple):
         count = block.count()
         if not count:
             return Scattered(_NO_POSITIONS, np.empty(0, dtype))
-        positions = block.array(np.uint32, count).astype(np.int64)
+        positions = np.ndarray(count, np.uint32, block.take(4 * count)).astype(np.int64)
         if not decode_loops.rise_below(positions, limit):
             raise BlockError("lists values out of order, or outside their chunk")
         return Scattered(positions, block.array(dtype, count).copy())

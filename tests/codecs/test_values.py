@@ -41,6 +41,25 @@ def test_lossless_keeps_every_bit_pattern(dtype):
     assert round_trip("lossless", field, values).tobytes() == values.tobytes()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "computed_in", "ratio"),
+    [
+        ("bfloat16", "bfloat16", 1.45),
+        ("float16", "float16", 1.15),
+        ("float32", "float32", 1.17),
+        ("float32", "bfloat16", 2.9),
+    ],
+)
+def test_large_lossless_blocks_read_in_the_reference_reader(tmp_path, dtype, computed_in, ratio):
+    def rounded(prompt):
+        return states(prompt.input_ids, 601, 2).to(getattr(torch, computed_in))
+
+    [written] = write(tmp_path, make_prompts([255]), "lossless", rounded, dtype=dtype)
+    assert same_bits(read(tmp_path)[0], written)
+    assert np.array_equal(Reader(tmp_path)[0]["last_hidden"], written[:, 1].double().numpy())
+    assert written.nbytes > ratio * shard_bytes(tmp_path)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_decoders_round_as_torch_does(dtype):
     levels = np.tile(np.arange(-4504, 4504, dtype=np.int16), (60, 1))
