@@ -21,7 +21,7 @@ from speccache.format.fields import Column
 # Rows are rounded in batches of this many values, whose temporaries take under 1 GB.
 _BATCH_VALUES = 1 << 26
 # The lists have room for one in this many values, and for a few more.
-_VALUES_PER_EXACT, _VALUES_PER_LARGE, _SPARE = 4096, 128, 1024
+_VALUES_PER_EXACT, _VALUES_PER_LARGE, _SPARE = 1024, 128, 1024
 # With a shorter step, too many codes would not fit in a byte.
 _LEAST_STEP_FOR_BYTES = 0.03
 
@@ -76,18 +76,9 @@ def quantise(
         large_at, large, large_fit = _list(codes, narrow != codes, _VALUES_PER_LARGE)
         tensors |= {"codes": narrow, "large_at": large_at, "large": large}
         fits &= large_fit
-    flat = rounded.flat.any(0)[chunks.padded].any(1)
-    return (
-        tensors
-        | fitted
-        | {
-            "steps": rounded.steps,
-            "multipliers": rounded.multipliers,
-            "distances": prediction.distances,
-            "weights": prediction.weights,
-            "fits": fits & ~flat,
-        }
-    )
+    tensors |= {"steps": rounded.steps, "multipliers": rounded.multipliers, **fitted}
+    tensors |= {"distances": prediction.distances, "weights": prediction.weights}
+    return tensors | {"fits": fits & ~rounded.flat.any(0)[chunks.padded].any(1)}
 
 
 def _join(parts: Sequence[Tensor]) -> Tensor:

@@ -43,6 +43,8 @@ _QUAD_LIMITS = (0.06, 0.14, 0.22, 0.3, 0.4, 0.56)
 _MOST_PAIRED = 1.5
 # A first low bit costs more, so a row has none up to this.
 _MOST_WHOLE = 2.0
+# numba would compile a helper anew for each literal. LLVM sees this constant all the same.
+_known: Any = np.int64
 
 
 def pitch(width: int) -> int:
@@ -119,9 +121,13 @@ def classify_rows(codes: Array, classes: Array) -> None:
 
 @helper
 def _pack_strips(
-    codes: Array, r: int, symbols: Array, lows: Array, starts: Any, bits: int, low: int, left: int
+    codes: Array, r: int, symbols: Array, lows: Array, starts: Any, case: int, left: int
 ) -> None:
-    """`starts` says where the row's symbols and low bits go. `left` is a vector's used lanes."""
+    """`starts` says where the row's symbols and low bits go, and `left` how many lanes count.
+
+    `case` is 8 times the bits of a field, plus the low bits.
+    """
+    bits, low = case >> 3, case & 7
     width, middle = codes.shape[1], 1 << bits >> 1
     strip = width >> 3
     for i in range(0, strip, LANES):
@@ -158,19 +164,19 @@ def pack_rows(
     for r in range(len(codes)):
         bits, low, starts = _field_bits(classes[r]), classes[r] & 7, (places[r], low_at)
         # The usual cases get loops of their own, with constant shifts.
-        case = 8 * bits + low if strip >= LANES else 0
+        case, lanes = 8 * bits + low if strip >= LANES else 0, _known(LANES)
         if case == 16:
-            _pack_strips(codes, r, symbols, lows, starts, 2, 0, LANES)
+            _pack_strips(codes, r, symbols, lows, starts, _known(16), lanes)
         elif case == 32:
-            _pack_strips(codes, r, symbols, lows, starts, 4, 0, LANES)
+            _pack_strips(codes, r, symbols, lows, starts, _known(32), lanes)
         elif case == 33:
-            _pack_strips(codes, r, symbols, lows, starts, 4, 1, LANES)
+            _pack_strips(codes, r, symbols, lows, starts, _known(33), lanes)
         elif case == 34:
-            _pack_strips(codes, r, symbols, lows, starts, 4, 2, LANES)
+            _pack_strips(codes, r, symbols, lows, starts, _known(34), lanes)
         elif case == 35:
-            _pack_strips(codes, r, symbols, lows, starts, 4, 3, LANES)
+            _pack_strips(codes, r, symbols, lows, starts, _known(35), lanes)
         elif bits:
-            _pack_strips(codes, r, symbols, lows, starts, bits, low, min(strip, LANES))
+            _pack_strips(codes, r, symbols, lows, starts, 8 * bits + low, min(strip, LANES))
         low_at += low * strip
         for n in range(_find_escapes(words, places[r], bits, strip, channels)):
             high = np.int16(codes[r, channels[n]] + (1 << low >> 1)) >> low
@@ -217,8 +223,9 @@ def _start(levels: Array, gain: int) -> Array:
 
 @helper
 def _unpack_strips(
-    symbols: Array, place: int, bits: int, lows: Array, low_at: int, low: int, left: int, row: Array
+    symbols: Array, lows: Array, starts: Any, case: int, left: int, row: Array
 ) -> None:
+    (place, low_at), bits, low = starts, case >> 3, case & 7
     strip, bias = row.size >> 3, (1 << bits >> 1 << low) + (1 << low >> 1)
     for i in range(0, strip, LANES):
         # The last vector overlaps the one before it, which is faster than a partial one.
@@ -264,25 +271,25 @@ def unpack_levels(
     row, low_at = np.empty((1, 8 * strip), np.int16), 0
     words, channels = symbols[:escapes_at].view(np.uint64), np.empty(8 * strip, np.int64)
     for r in range(len(places)):
-        bits, low, place = _field_bits(rows[CLASS, r]), rows[CLASS, r] & 7, places[r]
+        bits, low, starts = _field_bits(rows[CLASS, r]), rows[CLASS, r] & 7, (places[r], low_at)
         # The usual cases get loops of their own, with constant shifts.
-        case = 8 * bits + low if strip >= LANES else 0
+        case, lanes = 8 * bits + low if strip >= LANES else 0, _known(LANES)
         if case == 16:
-            _unpack_strips(symbols, place, 2, lows, low_at, 0, LANES, row)
+            _unpack_strips(symbols, lows, starts, _known(16), lanes, row)
         elif case == 32:
-            _unpack_strips(symbols, place, 4, lows, low_at, 0, LANES, row)
+            _unpack_strips(symbols, lows, starts, _known(32), lanes, row)
         elif case == 33:
-            _unpack_strips(symbols, place, 4, lows, low_at, 1, LANES, row)
+            _unpack_strips(symbols, lows, starts, _known(33), lanes, row)
         elif case == 34:
-            _unpack_strips(symbols, place, 4, lows, low_at, 2, LANES, row)
+            _unpack_strips(symbols, lows, starts, _known(34), lanes, row)
         elif case == 35:
-            _unpack_strips(symbols, place, 4, lows, low_at, 3, LANES, row)
+            _unpack_strips(symbols, lows, starts, _known(35), lanes, row)
         elif case == 36:
-            _unpack_strips(symbols, place, 4, lows, low_at, 4, LANES, row)
+            _unpack_strips(symbols, lows, starts, _known(36), lanes, row)
         else:
-            _unpack_strips(symbols, place, bits, lows, low_at, low, min(strip, LANES), row)
+            _unpack_strips(symbols, lows, starts, 8 * bits + low, min(strip, LANES), row)
         low_at += low * strip
-        for n in range(_find_escapes(words, place, bits, strip, channels)):
+        for n in range(_find_escapes(words, places[r], bits, strip, channels)):
             if escapes_at >= len(symbols):
                 return False
             high = np.int64(np.int8(symbols[escapes_at]))

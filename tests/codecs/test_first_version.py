@@ -13,6 +13,14 @@ from tests.core.test_spec import SPEC
 GOLDEN = SPEC / "golden" / "v1-compact"
 
 
+def test_a_lost_plan_is_made_again_in_its_shards_version(tmp_path):
+    cache = shutil.copytree(GOLDEN, tmp_path / "cache")
+    for path in ("manifest.json", "plan.json"):
+        (cache / path).unlink()
+    write.write_coded(cache, "compact")
+    assert (cache / "plan.json").read_bytes() == (GOLDEN / "plan.json").read_bytes()
+
+
 def test_an_unfinished_capture_is_finished_in_its_own_version(tmp_path):
     cache = shutil.copytree(GOLDEN, tmp_path / "cache")
     for path in ("manifest.json", "index.arrow", "rejects.jsonl", "shards/000000.arrow"):
