@@ -44,7 +44,8 @@ class ChunkEncoder:
         """With `quantised`, the hidden columns of `values` are only written, and never read."""
         blocks: list[Bytes | None] = []
         errors = {}
-        slot, latest = 0, None
+        slot = 0
+        latest: Any = None
         for column in self.columns:
             rows = values[column.name]
             if not column.hidden:

@@ -35,8 +35,8 @@ from speccache.format.values import to_float32
 
 # No block of the first version starts with this, since it would be the size of a section.
 _MARK = b"\xff\xff\xff\xff"
-# A Huffman code of its own pays for this many symbols, if they are a quarter of the block's.
-_LEAST_GROUP = 12_000
+# A Huffman code of its own pays for this many values, if they are a quarter of the block's.
+_LEAST_VALUES = 22_000
 
 
 class _Base(NamedTuple):
@@ -211,7 +211,7 @@ def _block(rows: NDArray[np.uint8], gain: int, codes: NDArray[np.int16], exact: 
     groups = [*_group(symbols, rows[CLASS]), escapes[:count]]
     head = [_MARK, gain.to_bytes(1, "little", signed=True), count.to_bytes(4, "little")]
     listed = np.append(len(exact.positions), exact.positions).astype(np.uint32)
-    end = [lows.data, plain(listed, exact.values)]
+    end: list[Bytes] = [lows.data, plain(listed, exact.values)]
     # Beside wide rows, packing their description would save nothing worth the time.
     is_wide = symbol_bytes + low_bytes > 250 * rows.size
     side = sections.with_size([rows.tobytes()]) if is_wide else [sections.pack([rows])]
@@ -225,7 +225,9 @@ def _group(symbols: NDArray[np.uint8], classes: NDArray[np.uint8]) -> list[NDArr
     shares[0], shares[paired:] = 0, [2 * rows for rows in shares[paired:]]
     groups, start, end, unit = [], 0, 0, len(symbols) // max(sum(shares), 1)
     for table, share in enumerate(shares):
-        least = max(_LEAST_GROUP, len(symbols) // 4) // (10 if table == paired else 1)
+        least = _LEAST_VALUES // (4 if table < paired else 2)
+        # Symbols of two and of four have little in common.
+        least = max(least, len(symbols) // 4) // (10 if table == paired else 1)
         if min(end - start, len(symbols) - end) >= least:
             groups.append(symbols[start:end])
             start = end

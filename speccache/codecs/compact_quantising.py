@@ -303,4 +303,4 @@ def _code_rows(
 def _row_errors(given: Tensor, levels: Tensor, steps: Tensor, exact: Tensor) -> Tensor:
     misses = (levels * steps[:, None]).to(given.dtype).float().sub_(given).masked_fill_(exact, 0)
     error, norm = (torch.linalg.vector_norm(t, dim=1, dtype=torch.float64) for t in (misses, given))
-    return (error / norm).where(error > 0, 0)
+    return torch.where(error > 0, error / norm, 0)

@@ -127,7 +127,7 @@ def _find_rare(data: Array, counts: Array) -> None:
     """Give a count to every byte that occurs. Few lie outside the run around the commonest."""
     low = span = seen = sampled = np.int64(0)
     for symbol in range(256):
-        low = symbol if counts[symbol] > counts[low] else low
+        low = np.int64(symbol) if counts[symbol] > counts[low] else low
         seen, sampled = seen + (counts[symbol] > 0), sampled + counts[symbol]
     # A description needs three values. A wide, flat code loses little by having all of them.
     is_wide = seen >= _LEAST_WIDE and 8 * counts[low] < sampled and len(data) > 4 * _SAMPLE
@@ -189,7 +189,7 @@ def _code_lengths(counts: Array, lengths: Array) -> int:
 @subroutine
 def _describe(lengths: Array, longest: int, out: Array, start: int) -> int:
     """Write the weights under their FSE code, backwards, in two interleaved states."""
-    at = start + 1
+    at: Any = start + 1
     for byte in _SHARES_DESCRIPTION:
         out[at], at = byte, at + 1
     bits = count = np.int64(0)
@@ -209,7 +209,7 @@ def _describe(lengths: Array, longest: int, out: Array, start: int) -> int:
     _put(out, at, bits | (states[1] | states[0] << 6 | 1 << 12) << count, 3)
     at += (count + 20) >> 3
     out[start] = at - start - 1
-    return at
+    return int(at)
 
 
 @subroutine

@@ -111,7 +111,7 @@ def _scale(words: Array, t: int) -> float:
 
 
 @helper
-def _extremes(words: Array, t: int) -> tuple[int, int]:
+def _extremes(words: Array, t: int) -> tuple[Any, Any]:
     """Return the high bits of a row's lowest and highest value."""
     width = words.shape[1]
     first = cast(total(_high_bits(words, t * width, 1)), np.int16)
@@ -233,7 +233,7 @@ def fit_channels(
         y, x = centred * sums[0, c], centred * base_sums[0, c]
         slope = 16 * (n * sums[2, c] - x * y) / (n * base_sums[1, c] - x * x + n * n)
         slopes[c] = max(min(slope, 127.0), -127.0)
-        quarters += np.int32(np.rint(4 * slopes[c]))
+        quarters += int(np.rint(4 * slopes[c]))
     common = np.rint(quarters * (0.25 / width))
     multipliers[0] = (1 + (abs(common) >= 8)) << coarse
     trust = n / (n + LEAST_ROWS_FOR_GAINS) if tokens >= LEAST_ROWS_FOR_GAINS else 0.0

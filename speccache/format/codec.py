@@ -30,6 +30,7 @@ EARLIER_CODECS = "earlier_codecs"
 CODEC_HELP = (
     "raw (the default) or lossless; or, lossy, int8 or compact. compact:2% sets its row error, "
     f"which is otherwise {DEFAULT_ERROR:.0%}, and compact:aux=30%,last=5% one for each field. "
+    "With unsupervised=30% too, last_hidden errs that much in the rows that no loss reads. "
     f"compact:draft, for training drafts, is compact:{DRAFT_ERRORS}."
 )
 

@@ -15,6 +15,7 @@ from speccache.format.codec import DRAFT_ERRORS, Codec
         (" Compact: last = 0.05 , AUX=100% ", "compact:aux=100%,last=5%", 1, 0.05),
         ("compact:aux=30%", "compact:aux=30%,last=1%", 0.3, 0.01),
         ("compact:last=2%", "compact:aux=1%,last=2%", 0.01, 0.02),
+        ("compact:unsupervised=20%", "compact:aux=1%,last=1%,unsupervised=20%", 0.01, 0.01),
         ("compact:aux=2%,last=2%", "compact:2%", 0.02, 0.02),
     ],
 )
@@ -42,6 +43,7 @@ def test_the_preset_is_recorded_as_its_errors():
         ("aux=30%,aux=20%", "twice"),
         ("aux=30%,", "no setting ''"),
         ("draft,last=2%", "no setting 'draft'"),
+        ("last=5%,unsupervised=9%", "at least twice last"),
         ("prenorm=2%", "last= for both"),
     ],
 )
