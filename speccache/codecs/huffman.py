@@ -4,6 +4,7 @@ The library cannot be told to seek no matches. In bytes of low entropy it finds 
 which takes most of its time, saves nothing and slows the decoder. So these loops write the frame.
 """
 
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -79,11 +80,11 @@ def pieces(groups: Sequence[Array]) -> list[Bytes]:
     plain = [as_bytes(group) for group in groups if group.size]
     symbols = [np.frombuffer(group, np.uint8) for group in plain]
     counts = np.zeros((len(plain), 256), np.int64)
-    estimate = sum(map(_sample, symbols, counts))
+    estimates, has_runs = zip(*map(_sample, symbols, counts), strict=True)
     # A Huffman code spends at least a bit on a byte, so matches do better on long runs.
-    if (2 * counts.max(1) >= counts.sum(1))[large].any():
+    if any(itertools.compress(has_runs, large)):
         return [sections.pack(groups)]
-    if not sections.is_worth_packing(size, estimate):
+    if not sections.is_worth_packing(size, sum(estimates)):
         return sections.with_size(plain)
     frame: list[Bytes] = [_FRAME.pack(_FRAME_START, size)]
     for number, data in enumerate(symbols, 1):
@@ -95,20 +96,20 @@ def pieces(groups: Sequence[Array]) -> list[Bytes]:
 
 
 @kernel(array("uint8"), array("int64", writable=True))
-def _sample(data: Array, counts: Array) -> int:
-    """Count some of the bytes, and estimate the size of all under their code."""
+def _sample(data: Array, counts: Array) -> tuple[int, bool]:
+    """Count some bytes. Estimate the size of all under their code, and whether half are equal."""
     # A stride of an odd number of runs meets every channel.
     for start in range(0, len(data), _RUN * (len(data) // _SAMPLE | 1)):
-        for byte in data[start : start + _RUN]:
-            counts[byte] += 1
-    total, bits = 0, 0
+        for at in range(u64(start), u64(min(start + _RUN, len(data)))):
+            counts[data[at]] += 1
+    total = most = bits = 0
     for count in counts:
-        total += count
+        total, most = total + count, max(most, count)
     for count in counts:
         # In integers, so that every machine decides alike: a logarithm, linear between octaves.
         ratio = np.float32(total / max(count, 1)).view(np.int32) - (127 << 23)
         bits += count * (ratio >> 15)
-    return int(bits // total * len(data) >> 11)
+    return int(bits // total * len(data) >> 11), 2 * most >= total
 
 
 @subroutine
@@ -125,7 +126,8 @@ def _put(out: Array, at: Any, value: Any, size: int) -> None:
 @subroutine
 def _find_rare(data: Array, counts: Array) -> None:
     """Give a count to every byte that occurs. Few lie outside the run around the commonest."""
-    low = span = seen = sampled = np.int64(0)
+    low: Any = np.int64(0)
+    span = seen = sampled = np.int64(0)
     for symbol in range(256):
         low = np.int64(symbol) if counts[symbol] > counts[low] else low
         seen, sampled = seen + (counts[symbol] > 0), sampled + counts[symbol]

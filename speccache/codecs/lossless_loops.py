@@ -23,7 +23,7 @@ def split_planes(words: Array, offsets: Array, high: Array, lower: Array) -> Non
     """There are at most 256 rows, so a channel's sum fits in 16 bits."""
     tokens, width = high.shape
     by_channel, by_row = np.zeros(width, np.uint16), np.empty(tokens, np.int64)
-    total = 0
+    total = np.int64(0)
     for t in range(tokens):
         if len(lower) == 1:
             for c in range(width):
@@ -38,7 +38,7 @@ def split_planes(words: Array, offsets: Array, high: Array, lower: Array) -> Non
         for c in range(width):
             by_channel[c] += high[t, c]
             in_row = np.uint32(in_row + high[t, c])
-        by_row[t], total = in_row, total + in_row
+        by_row[t], total = in_row, total + np.int64(in_row)
     mean = total / high.size
     for c in range(width):
         offsets[c] = (
