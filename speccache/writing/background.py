@@ -1,11 +1,20 @@
 """A thread that runs tasks in order while the caller goes on."""
 
+import contextlib
 import contextvars
+import os
 import queue
 import threading
 from collections.abc import Callable
 
 from speccache.threads import starting_threads
+
+
+def avoid_preempting() -> None:
+    """Keep this thread from taking the producer's core when it wakes. Its share stays the same."""
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has this.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
@@ -41,6 +50,7 @@ class BackgroundQueue:
         self._tasks.put(None)
 
     def _work(self) -> None:
+        avoid_preempting()
         while (task := self._tasks.get()) is not None:
             try:
                 if not self._is_stopped:

@@ -20,7 +20,7 @@ from speccache.format.values import find_invalid_value
 from speccache.reporting import Reporter, terms
 from speccache.storage import Store
 from speccache.threads import LEAST_THREADED_BYTES, ThreadPool
-from speccache.writing.background import BackgroundQueue
+from speccache.writing.background import BackgroundQueue, avoid_preempting
 from speccache.writing.coded_shard import CodedShardWriter
 from speccache.writing.publisher import Publisher, ShardHooks
 from speccache.writing.reject_limit import RejectLimit
@@ -63,7 +63,7 @@ class ShardSink:
         self._open_shard: ShardWriter | None = None
         #: The time in which the file's thread has not waited for a sample.
         self.storing = Stopwatch()
-        self._workers = ThreadPool(threads, "speccache-encoder")
+        self._workers = ThreadPool(threads, "speccache-encoder", initializer=avoid_preempting)
         self._publisher = Publisher(staged_shards, hooks, partial(log.count, shards=1), on_failure)
         self._file_queue = BackgroundQueue("speccache-writer", self._fail_file)
         try:
