@@ -146,7 +146,7 @@ def simulate(root: Path, ranks: int, seconds: float) -> dict[str, float]:
                     done["captured"] += 1
 
     def train(rank: Rank) -> None:
-        file = FollowerFile(cache, "trainer", rank)
+        file = FollowerFile.of(cache, "trainer", rank)
         with Follower(cache, file, 0, 64, 0, lambda *_: None, None) as follower:
             for group in range(len(group_bounds(len(plan.shards), 64)) - 1):
                 while follower.samples(group) is None:
@@ -165,7 +165,7 @@ def simulate(root: Path, ranks: int, seconds: float) -> dict[str, float]:
 
     with mock.patch.object(coordinator, "open_shard", described):
         threads = start(capture)
-        cache = open_followed(root, None)
+        cache, _ = open_followed(root, None)
         cache.store = cache.watch._store = CountingStore(str(root))
         threads += start(train)
         while not done["captured"]:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from speccache.codecs.device import CodeRows
 from speccache.errors import DamagedFileError, RejectedSampleError, UsageError
-from speccache.following.files import read_window_state
 from speccache.following.reader import FollowedCache, open_followed
 from speccache.following.watch import DEFAULT_TIMEOUT
 from speccache.foreign.declared import Declared, parse_layers
@@ -104,10 +103,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             if mmap or local_cache is not None or source_format not in (None, "speccache"):
                 raise UsageError("follow takes no mmap, local_cache or source_format.")
             self._trainer = _trainer_name(follow)
-            reader = cache = open_followed(path, follow_timeout)
-            require_declared_layers(cache, declared)
-            # The state outlives a window, so that a late trainer has the order of an early one.
-            state = read_window_state(cache.store, cache.manifest.plans[0].id)
+            reader, state = open_followed(path, follow_timeout)
+            require_declared_layers(reader, declared)
             self.shuffle_shards = state.shuffle_shards if state else DEFAULT_SHUFFLE_SHARDS
             self.epochs = state.epochs if state and state.state != "complete" else None
         self._start(reader, fields, layers)

@@ -18,10 +18,10 @@ _WAIT_SECONDS = 5
 class StoppedError(SpeccacheError):
     """A signal ended the run after it had saved. The exit code is the shell's for that signal."""
 
-    def __init__(self, received: signal.Signals, step: int) -> None:
+    def __init__(self, received: signal.Signals, step: int | None) -> None:
+        saved = "" if step is None else f", and step {step:,} is saved"
         super().__init__(
-            f"{received.name} stopped the run, and step {step:,} is saved. Run the same command "
-            "again to resume."
+            f"{received.name} stopped the run{saved}. Run the same command again to resume."
         )
         self.exit_code = 128 + received
 
@@ -44,8 +44,11 @@ class DeferredSignals:
                 signal.signal(number, handler)
 
     @contextlib.contextmanager
-    def ending_a_wait(self, step: int) -> Iterator[None]:
-        """After a signal, raise StoppedError in a block that does not end soon."""
+    def ending_a_wait(self, step: int | None) -> Iterator[None]:
+        """After a signal, raise StoppedError in a block that does not end soon.
+
+        `step` is the one that this rank will then save, if it saves.
+        """
         if threading.current_thread() is not threading.main_thread():
             yield
             return

@@ -196,7 +196,7 @@ class _Trainer:
         if not self.settings.follow:
             return next(batches, None)
         try:
-            with self.signals.ending_a_wait(self.step):
+            with self.signals.ending_a_wait(self.step if self.rank.leads else None):
                 return next(batches, None)
         except (IncompleteCacheError, StoppedError):
             self.loader.load_state_dict(position)

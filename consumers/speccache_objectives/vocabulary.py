@@ -52,9 +52,13 @@ class DraftVocabulary:
 
         Ties go to the lower id, also among tokens that never occur. No hidden state is read.
         Of a view, only its own samples count. A list of Datasets may have a weight for each.
+        Of a followed Dataset, only its `first_shards` count.
         """
         given = [Dataset(cache, fields=())] if isinstance(cache, str | os.PathLike) else cache
         datasets = [one.select(()) for one in ([given] if isinstance(given, Dataset) else given)]
+        datasets = [
+            one.first_shards(one.shuffle_shards) if one.shuffle_shards else one for one in datasets
+        ]
         weights = [1] * len(datasets) if weights is None else weights
         if len(weights) != len(datasets) or not all(0 <= w < math.inf for w in weights):
             raise UsageError(f"`weights` takes a number from 0 up for each Dataset; got {weights}.")

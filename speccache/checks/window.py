@@ -5,23 +5,21 @@ from typing import Any
 
 from speccache.errors import DamagedFileError, Problem
 from speccache.following import files
-from speccache.following.trainers import Trainer, as_trainers, how_to_unfollow
+from speccache.following.trainers import Trainer, as_trainers, describe_pause, how_to_unfollow
+from speccache.following.watch import last_run
 from speccache.format import paths
 from speccache.format.documents import Plan
 from speccache.format.following import WindowState
 from speccache.reading.shard import ShardReader
 from speccache.storage import Store
-from speccache.writing.runs import read_runs
 from speccache.writing.spool import read_prepared
 from speccache.writing.window import summaries
-from speccache.writing.window.coordinator import describe_pause
 
 
 def describe_window(store: Store, plan: Plan, on_disk: dict[int, int]) -> dict[str, Any]:
     """`on_disk` has the size of each shard that is there."""
     state = files.read_window_state(store, plan.id)
     trainers = as_trainers(files.read_followers(store, plan.id).values())
-    runs = [run for run in read_runs(store).values() if run.get("rank") == 0]
     names = map(paths.SUMMARY_NAME.fullmatch, store.names(paths.DIFFERENCES))
     differences = [files.read_difference(store, int(name[1])) for name in names if name]
     measured = [difference.relative_difference for difference in differences if difference]
@@ -35,7 +33,7 @@ def describe_window(store: Store, plan: Plan, on_disk: dict[int, int]) -> dict[s
     }
     if state is None:
         return report | dict.fromkeys(("bytes", "epochs", "shuffle_shards", "capture"))
-    has_failed = bool(runs) and runs[-1].get("state") == "failed"
+    has_failed = last_run(store).get("state") == "failed"
     return report | {
         "bytes": state.window_bytes,
         "epochs": state.epochs,

@@ -21,6 +21,7 @@ from speccache.reading.index import parse_index
 from speccache.storage import Store
 
 _NO_CHECKSUM = "0" * 32
+_READ_ATTEMPTS = 8
 
 
 def read_planned_files(store: Store, plan: Plan) -> dict[str, bytes]:
@@ -122,8 +123,12 @@ def read_difference(store: Store, number: int) -> RecaptureDifference | None:
 
 
 def _read_state(store: Store, path: str, kind: type[AnyDocument]) -> AnyDocument | None:
-    """A file in runs/ may be missing, replaced during the read, or cut short by a power loss."""
-    try:
-        return folder.read_document(store, path, kind)
-    except DamagedFileError:
-        return None
+    """A file in runs/ may be missing, or cut short by a power loss."""
+    for _ in range(_READ_ATTEMPTS):
+        try:
+            return folder.read_document(store, path, kind)
+        except DamagedFileError:
+            # At a URL a read takes two requests, between which the file may be replaced.
+            if not store.exists(path):
+                break
+    return None

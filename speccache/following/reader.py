@@ -65,29 +65,35 @@ class _Located:
     records: dict[int, RecordLocation]
 
 
-def open_followed(location: str | os.PathLike[str], timeout: float | None) -> Cache:
-    """Wait for the plan and the head. A cache that is complete by then is opened as any other."""
+def open_followed(
+    location: str | os.PathLike[str], timeout: float | None
+) -> tuple[Cache, WindowState | None]:
+    """Wait for the plan and the head. A cache that is complete by then is opened as any other.
+
+    The state outlives a window, so that a late trainer gets the order of an early one.
+    """
     if not (timeout is None or (isinstance(timeout, int | float) and timeout >= 0)):
         raise UsageError(f"follow_timeout takes seconds from 0 up, or None; got {timeout!r}.")
     store = open_store(location)
     watch = CaptureWatch(store, timeout)
-    opened: list[Cache] = []
+    opened: list[tuple[Cache, WindowState | None]] = []
     awaited = "the plan"
 
     def try_to_open() -> bool:
         nonlocal awaited
         if store.exists(paths.MANIFEST) or store.exists(paths.MERGE):
-            opened.append(Cache(location))
+            cache = Cache(location)
+            opened.append((cache, files.read_window_state(store, cache.manifest.plans[0].id)))
         elif store.exists(paths.PLAN):
             plan = folder.read_plan(store)
             if not store.exists(paths.planned_files(plan.id)):
                 awaited = "the manifest, since this capture lists no samples before that"
             elif plan.has_head and not store.exists(paths.HEAD):
                 awaited = "the target's head"
-            elif not plan.has_window or files.read_window_state(store, plan.id):
+            elif (state := files.read_window_state(store, plan.id)) or not plan.has_window:
                 try:
                     planned = files.read_planned_files(store, plan)
-                    opened.append(FollowedCache(store, plan, planned, timeout))
+                    opened.append((FollowedCache(store, plan, planned, timeout), state))
                 except DamagedFileError as error:
                     # The capture removes these files just before it writes the manifest.
                     if store.exists(error.file):
@@ -173,6 +179,8 @@ class FollowedCache(Cache):
         )
 
     def planned_samples(self, number: int) -> ShardSamples:
+        """Return the samples of a shard that has just been found, and is known to have them all."""
+        self._forget(number)  # It may have been captured again.
         first, end = self._firsts[number : number + 2]
         return ShardSamples(np.arange(first, end), self._lengths[first:end])
 
@@ -282,7 +290,7 @@ class FollowedCache(Cache):
                 break
             except (DamagedFileError, OSError):
                 if not self.store.exists(path):
-                    self._located.pop(number, None)
+                    self._forget(number)
                     raise ShardAbsentError(number) from None
                 # It may have appeared since the first try.
                 if is_last_try:
@@ -296,10 +304,13 @@ class FollowedCache(Cache):
         )
         with self._lock:
             self._located[number] = located
-            self._located.move_to_end(number)
             if len(self._located) > _KEPT_SHARDS:
                 self._located.popitem(last=False)
         return located
+
+    def _forget(self, number: int) -> None:
+        with self._lock:
+            self._located.pop(number, None)
 
     def _summarized(self, number: int) -> dict[int, CapturedSample] | None:
         if not self.plan.has_window:

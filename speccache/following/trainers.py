@@ -2,18 +2,22 @@
 
 import os
 import shlex
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from speccache.errors import UsageError
 from speccache.following.files import read_followers
 from speccache.format import paths
 from speccache.format.documents import seal
-from speccache.format.following import FollowerState
+from speccache.format.following import FollowerState, WindowState
 from speccache.reading import folder
 from speccache.reporting import name_some
 from speccache.storage import Store, open_store
+
+#: A pause is the usual state of a capture that is faster than its trainer, until it lasts so long.
+LONG_PAUSE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,24 @@ def how_to_unfollow(store: Store, trainer: str) -> str:
     return f"speccache unfollow {shlex.quote(store.name)} --trainer {trainer}"
 
 
+def describe_pause(store: Store, state: WindowState, trainers: Sequence[Trainer]) -> str:
+    behind = [trainer for trainer in trainers if trainer.name in state.waits_for]
+    if not behind:
+        return (
+            "The capture waits for a trainer to follow it: `speccache train --follow`, or a Loader "
+            "of Dataset(path, follow=True)."
+        )
+    trainer = behind[0]
+    epoch, shard = divmod(trainer.position, len(state.shards))
+    return (
+        f"The window is full, and the capture waits for {name_some(state.waits_for)}: rank "
+        f"{name_some(trainer.slowest_ranks)} of {trainer.name} has passed {shard:,} of "
+        f"{len(state.shards):,} shards in epoch {epoch + 1}, and reported that "
+        f"{max(0, time.time() - trainer.time):,.0f} s ago. If it has died, start it again, or let "
+        f"go of it with `{how_to_unfollow(store, trainer.name)}`."
+    )
+
+
 def unfollow(path: str | os.PathLike[str], trainer: str) -> None:
     """Let a capture with a window go on without a trainer that has died or is no longer wanted.
 
@@ -76,5 +98,7 @@ def unfollow(path: str | os.PathLike[str], trainer: str) -> None:
         raise UsageError(f"No trainer named {trainer!r} follows {store.name}. {known}")
     for name, state in states.items():
         if state.trainer == trainer:
-            released = state.model_copy(update={"released": True, "waiting": False})
+            released = state.model_copy(
+                update={"released": True, "waiting": False, "time": time.time()}
+            )
             store.overwrite(f"{paths.FOLLOWERS}/{name}", seal(released))

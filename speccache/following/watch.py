@@ -1,5 +1,6 @@
 """Waits for a capture's files, and notices when the capture has ended or died."""
 
+import itertools
 import json
 import logging
 import math
@@ -21,6 +22,7 @@ DEFAULT_TIMEOUT = 1800.0
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 1.0
 _CHECK_SECONDS = 2.0
 _SILENT_SECONDS = 60.0
+_RECENT_RUNS = 16
 _RANK_ZERO = re.compile(r"speccache-.*-rank0-.*\.json")
 _log = logging.getLogger("speccache")
 
@@ -60,7 +62,7 @@ class CaptureWatch:
             # A long gap means that this process was suspended, and perhaps the capture too.
             silent, checked = silent + min(now - checked, 2 * _CHECK_SECONDS), now
             interval = min(1.5 * interval, longest)
-            record, state = self._last_run(), self.window_state()
+            record, state = last_run(self._store), self.window_state()
             if seen is not None and (record, state) != seen:
                 silent, has_warned = 0.0, False
                 if state is not None and not is_done():
@@ -77,7 +79,7 @@ class CaptureWatch:
                 has_warned = True
 
     def how_to_restart(self, more_flags: str = "") -> str:
-        return _how_to_restart(self._last_run(), more_flags)
+        return _how_to_restart(last_run(self._store), more_flags)
 
     def _explain(self, record: dict[str, Any], silent: float) -> str:
         name = self._store.name
@@ -93,19 +95,28 @@ class CaptureWatch:
             cause = f"has shown no sign of life for {silent:.0f} s, and has probably died"
         return f"The capture into {name} {cause}. {_how_to_restart(record)}"
 
-    def _last_run(self) -> dict[str, Any]:
-        """Return the newest record of a rank 0."""
-        names = sorted(filter(_RANK_ZERO.fullmatch, self._store.names(paths.RUNS)))
-        # A name gives only the second at which the run began.
-        second = names[-1].partition("-rank0-")[0] if names else ""
-        records = [self._read(name) for name in names if name.startswith(second)]
-        return max(records, key=lambda record: str(record.get("started")), default={})
 
-    def _read(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._store.read(f"{paths.RUNS}/{name}", MAX_DOCUMENT_BYTES)))
-        except (DamagedFileError, ValueError, TypeError, RecursionError):
-            return {}
+def last_run(store: Store) -> dict[str, Any]:
+    """Return the newest record of a rank 0, but for those that were refused at their start."""
+    names = sorted(filter(_RANK_ZERO.fullmatch, store.names(paths.RUNS)))[-_RECENT_RUNS:]
+    # A name gives only the second at which the run began.
+    seconds = itertools.groupby(reversed(names), lambda name: name.partition("-rank0-")[0])
+    refused = []
+    for _, same_second in seconds:
+        records = [_read_record(store, name) for name in same_second]
+        for record in sorted(records, key=lambda one: str(one.get("started")), reverse=True):
+            if "plan" in record or record.get("state") != "failed":
+                return record
+            refused.append(record)
+    return refused[0] if refused else {}
+
+
+def _read_record(store: Store, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(store.read(f"{paths.RUNS}/{name}", MAX_DOCUMENT_BYTES)))
+    except (DamagedFileError, ValueError, TypeError, RecursionError):
+        # At a URL that is a record which was replaced during the read.
+        return {"state": "running"}
 
 
 def _how_to_restart(record: dict[str, Any], more_flags: str = "") -> str:
@@ -113,5 +124,7 @@ def _how_to_restart(record: dict[str, Any], more_flags: str = "") -> str:
         return f"Run its command again{' with ' + more_flags if more_flags else ''}."
     ranks = record.get("world_size")
     launch = f", launched on {ranks} ranks as before," if ranks != 1 else ""
+    if "=..." in command:
+        launch += " with your own values in place of `...`,"
     folder = shlex.quote(str(record.get("working_folder", ".")))
     return f"This command{launch} restarts it: cd {folder} && {command} {more_flags}".rstrip()

@@ -45,7 +45,7 @@ class CapturedSample(Model):
     attributes: JsonObject
     input_ids: str = Field(description="Base64 of little-endian uint32.")
     loss_mask: str = Field(description="Base64 of bits, the highest of each byte first.")
-    probe: str = Field(description="Base64 of a few of its float values, as float32.")
+    probe: str = Field(description="Base64 of a sketch of its float values, as float32.")
 
     def tokens(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         ids = from_base64(self.input_ids, "<u4").astype(np.int64)
@@ -67,7 +67,7 @@ class RecaptureDifference(Document):
 
     tail_checksum: Hash128 = Field(description="Of the recaptured shard.")
     samples: Count = Field(description="How many have another hash.")
-    relative_difference: float = Field(ge=0, description="The median, over their probes.")
+    relative_difference: float = Field(ge=0, description="The largest, by their probes.")
 
 
 class WindowState(Document):

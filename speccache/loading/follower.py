@@ -1,24 +1,30 @@
 """One rank's pass over a running capture: it waits for shards, and reports its position."""
 
 import contextlib
+import logging
+import math
+import os
 import platform
 import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from speccache.errors import IncompleteCacheError, UsageError
+from speccache.following.files import read_followers
 from speccache.following.reader import FollowedCache, ShardAbsentError, ShardSamples
+from speccache.following.trainers import LONG_PAUSE_SECONDS, as_trainers, describe_pause
 from speccache.following.watch import FIRST_POLL_SECONDS, slower
 from speccache.format import paths
-from speccache.format.documents import seal
+from speccache.format.documents import Plan, seal
 from speccache.format.following import ABSENT, AS_PLANNED, FollowerState, WindowState
 from speccache.format.shard_order import group_bounds, shard_order
 from speccache.loading.order import Numbers
 from speccache.reporting import format_bytes
+from speccache.storage import Store
 from speccache.threads import ThreadPool, starting_threads
 from speccache.writing.ranks import Rank
 
@@ -26,51 +32,65 @@ _HEARTBEAT_SECONDS = 10.0
 # A state that has not changed for so long may be a dead capture's, and lack its last shards.
 _STALE_SECONDS = 5.0
 _READS_AT_ONCE = 8
+_log = logging.getLogger("speccache")
 
 
 class FollowerFile:
     """Holds one rank's position in the folder. It outlives a pass, and the process too."""
 
-    def __init__(self, cache: FollowedCache, trainer: str, rank: Rank) -> None:
-        self._cache, self.trainer, self.rank = cache, trainer, rank
+    _by_key: ClassVar[dict[tuple[object, ...], "FollowerFile"]] = {}
+
+    def __init__(self, store: Store, plan: Plan, trainer: str, rank: Rank) -> None:
+        self._store, self._plan_id, self._has_window = store, plan.id, plan.has_window
+        self.trainer, self.rank = trainer, rank
         self._path = paths.follower(trainer, rank.number, rank.world_size, secrets.token_hex(4))
-        self._has_replaced = self.is_released = False
         self._lock = threading.Lock()
+        self.is_released = False
+        #: The pass that was last asked for a batch. One that was left behind must not report.
+        self.owner: object = None
+
+    @classmethod
+    def of(cls, cache: FollowedCache, trainer: str, rank: Rank) -> "FollowerFile":
+        """A process's Loaders share a file, so that a look at one batch holds no window back."""
+        key = (
+            os.getpid(),
+            cache.store.address,
+            cache.plan.id,
+            cache.plan.has_window,
+            trainer,
+            rank,
+        )
+        return cls._by_key.setdefault(key, cls(cache.store, cache.plan, trainer, rank))
 
     def write(self, start: int, position: int, needs: int, waiting: bool) -> None:
-        if self._cache.plan.has_window:
-            # One at a time, so that an older state never replaces a newer one.
-            with self._lock:
-                self._write(start, position, needs, waiting)
+        if not self._has_window:
+            return
+        # One at a time, so that an older state never replaces a newer one.
+        with self._lock:
+            state = FollowerState(
+                plan=self._plan_id,
+                trainer=self.trainer,
+                rank=self.rank.number,
+                world_size=self.rank.world_size,
+                host=platform.node(),
+                start=start,
+                position=position,
+                needs=needs,
+                waiting=waiting,
+                released=self.is_released,
+                time=time.time(),
+            )
+            self._store.overwrite(self._path, seal(state))
 
-    def _write(self, start: int, position: int, needs: int, waiting: bool) -> None:
-        state = FollowerState(
-            plan=self._cache.plan.id,
-            trainer=self.trainer,
-            rank=self.rank.number,
-            world_size=self.rank.world_size,
-            host=platform.node(),
-            start=start,
-            position=position,
-            needs=needs,
-            waiting=waiting,
-            released=self.is_released,
-            time=time.time(),
-        )
-        self._cache.store.overwrite(self._path, seal(state))
-        if not self._has_replaced:
-            self._remove_earlier()
-            self._has_replaced = True
-
-    def _remove_earlier(self) -> None:
+    def remove_earlier(self) -> None:
         """Take over from this trainer's earlier run. A live namesake soon writes its file again."""
-        store, rank = self._cache.store, self.rank
-        for match in map(paths.FOLLOWER_NAME.fullmatch, store.names(paths.FOLLOWERS)):
+        names, rank = self._store.names(paths.FOLLOWERS) if self._has_window else [], self.rank
+        for match in map(paths.FOLLOWER_NAME.fullmatch, names):
             if match and match["trainer"] == self.trainer:
                 is_of_this_size = int(match["size"]) == rank.world_size
                 is_ours = int(match["rank"]) == rank.number if is_of_this_size else rank.leads
                 if is_ours and (path := f"{paths.FOLLOWERS}/{match[0]}") != self._path:
-                    store.delete(path)
+                    self._store.delete(path)
 
 
 class Follower:
@@ -101,6 +121,7 @@ class Follower:
         #: A shard that the state lists, although a read has not found it.
         self._doubted = doubted
         self._is_waiting = self._is_closed = False
+        self._token = object()
         self._failure: BaseException | None = None
         self._woken, self._answered = threading.Event(), threading.Event()
         self._reported: tuple[tuple[int, int, bool], float] | None = None
@@ -108,7 +129,9 @@ class Follower:
         self._require_epoch(epoch, shuffle_shards)
 
     def __enter__(self) -> Self:
+        self._claim()
         self._report()
+        self._file.remove_earlier()
         with starting_threads():
             self._thread.start()
         return self
@@ -131,6 +154,7 @@ class Follower:
 
     def move_to(self, group: int) -> None:
         """Say that no sample before this group is needed any more."""
+        self._claim()
         if group != self._group:
             self._group = group
             self._woken.set()
@@ -148,12 +172,29 @@ class Follower:
             lacking = [n for n in self._shards(self._wanted) if n not in self._found]
             return f"shard {lacking[0]}" if lacking else "the next shards"
 
+        def on_alive(state: WindowState) -> None:
+            nonlocal warn_at
+            self._require_room(state)
+            if state.waits_for and time.monotonic() > warn_at:
+                warn_at, store = math.inf, self._cache.store
+                trainers = as_trainers(read_followers(store, state.plan).values())
+                _log.warning(
+                    "Waiting for %s. %s", awaited(), describe_pause(store, state, trainers)
+                )
+
+        warn_at = time.monotonic() + LONG_PAUSE_SECONDS
+        self._claim()
         self._is_waiting = True
         self._woken.set()
         try:
-            self._cache.watch.wait(is_ready, awaited, self._answered.wait, self._require_room)
+            self._cache.watch.wait(is_ready, awaited, self._answered.wait, on_alive)
         finally:
             self._is_waiting = False
+
+    def _claim(self) -> None:
+        if self._file.owner is not self._token:
+            self._file.owner, self._reported = self._token, None
+            self._woken.set()
 
     def _require_epoch(self, epoch: int, shuffle_shards: int) -> None:
         state = self._cache.watch.window_state()
@@ -258,11 +299,8 @@ class Follower:
         position = self._first + self._bounds[self._group]
         needed = max(self._group, self._wanted if self._is_waiting else 0) + 1
         facts = (position, self._first + self._bounds[min(needed, last)], self._is_waiting)
-        now = time.monotonic()
-        if (
-            self._reported is None
-            or self._reported[0] != facts
-            or now - self._reported[1] > _HEARTBEAT_SECONDS
-        ):
+        now, reported = time.monotonic(), self._reported
+        is_due = reported is None or reported[0] != facts or now - reported[1] > _HEARTBEAT_SECONDS
+        if is_due and self._file.owner is self._token:
             self._file.write(self._first + self._bounds[self._start], *facts)
             self._reported = facts, now

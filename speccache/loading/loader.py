@@ -152,7 +152,7 @@ class Loader:
         size = int(max_tokens or batch_size or _DEFAULT_BATCH_SIZE)
         self._batching = Batching(size, bool(max_tokens), bool(group_by_length), drop_last)
         self._device, self._pin_memory = choose_device(device, pin_memory)
-        # More threads than cores only queue for the GIL, and more batches spill the CPU's cache.
+        # More threads than cores only queue for the GIL, and each batch held takes memory.
         self._threads = threads or min(_MAX_DEFAULT_THREADS, max(2, available_cores()))
         self._prefetch = prefetch or self._threads + 1
         #: All that decides an epoch's order, without which a position in it means nothing.
@@ -370,7 +370,7 @@ class Loader:
 
     def _is_at_end(self) -> bool:
         if self._by_shards:
-            return self._position.group == self._by_shards.num_groups
+            return self._by_shards.has_ended(self._epoch, self._position, self._rank().world_size)
         return self._position.samples == self._samples
 
     def _rank(self) -> Rank:

@@ -35,7 +35,6 @@ class ShardEpochs:
     seed: int
     shuffle: bool
     lengths: SampleLengths
-    _file: FollowerFile | None = field(init=False, default=None)
     _counted: tuple[tuple[int, int], int] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -105,10 +104,13 @@ class ShardEpochs:
             )
         return Position(samples, int(group), int(before))
 
+    def has_ended(self, epoch: int, position: Position, world_size: int) -> bool:
+        """Whether no step is left. With `drop_last` that can be so before the last group."""
+        schedule = replace(self._schedule(epoch, world_size), spans=self._planned_spans)
+        return next(schedule.steps(self._known(epoch), position, 0), None) is None
+
     def _follower_file(self, cache: FollowedCache, rank: Rank) -> FollowerFile:
-        if self._file is None or self._file.rank != rank:
-            self._file = FollowerFile(cache, str(self.caches.datasets[0]._trainer), rank)
-        return self._file
+        return FollowerFile.of(cache, str(self.caches.datasets[0]._trainer), rank)
 
     def _schedule(self, epoch: int, world_size: int) -> ShardSchedule:
         key = (self.seed, epoch if self.shuffle else 0)
@@ -132,7 +134,3 @@ class ShardEpochs:
             return np.concatenate([part.indices for part in parts])
 
         return samples
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy is another follower.
-        return vars(self) | {"_file": None}

@@ -47,7 +47,7 @@ from speccache.storage import Store, open_store
 from speccache.writing.finish import summarize
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog, read_runs
-from speccache.writing.window.capture import HOW_TO_FIX
+from speccache.writing.window.capture import refuse_window
 
 Location = str | os.PathLike[str]
 
@@ -85,10 +85,7 @@ def repair(
         raise UsageError(f"repair takes no {unknown[0]}. It takes: {', '.join(OVERRIDES)}.")
     store = open_store(path)
     folder.require_cache(store)
-    if folder.has_window(store):
-        raise UsageError(
-            f"{store.name} is a capture with a window, and needs no repair. {HOW_TO_FIX}"
-        )
+    refuse_window(store)
     backups = [backups] if isinstance(backups, str | os.PathLike) else backups
     given = {name: value for name, value in overrides.items() if value is not None}
     if not given.get("stall_timeout", 1) > 0:

@@ -35,6 +35,7 @@ from speccache.writing import finish
 from speccache.writing.inheritance import CONVERTED, SALVAGED_FROM, inherit_identity, inherit_origin
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.recipe import Recipe
+from speccache.writing.window.capture import refuse_window
 from speccache.writing.writer import Writer
 
 LOST = "lost to damage"
@@ -58,6 +59,7 @@ def salvage(
     reporter = reporter or Reporter()
     store, target = open_store(path), open_store(out)
     require_apart(store.address, target.address)
+    refuse_window(store)
     expected = read_expected_contents(store)
     lost_files = [p for p in expected.files if p.startswith("target/") and expected.file_problem(p)]
     if expected.manifest is not None and paths.HEAD in lost_files:

@@ -22,8 +22,8 @@ from speccache.writing.window.budget import Budget
 
 EXAMPLES = 3
 _ESTIMATE_MARGIN = 1.25
-# For each token, a window keeps this much beside its shards: its prompts and its summaries.
-_KEPT_BYTES = 11
+# What a window keeps beside its shards, in its prompts and its summaries.
+_KEPT_TOKEN_BYTES, _KEPT_SAMPLE_BYTES = 11, 3000
 _OUR_FILES = {paths.INDEX, paths.REJECTS, paths.HEAD, paths.WEIGHTS, paths.CONFIG, paths.TOKENIZER}
 
 
@@ -61,7 +61,8 @@ def assess(
     weights = store.size(paths.WEIGHTS) if store.exists(paths.WEIGHTS) else 0
     to_write = 0 if complete else max(0, forecast.total - forecast.shard_bytes - weights)
     scratch = preparation.spool.size if preparation and missing else 0
-    shrink, other_bytes = terms().shrink, forecast.head_bytes + _KEPT_BYTES * plan.totals.tokens
+    kept = _KEPT_TOKEN_BYTES * plan.totals.tokens + _KEPT_SAMPLE_BYTES * plan.totals.samples
+    shrink, other_bytes = terms().shrink, forecast.head_bytes + kept
     if budget is not None:
         most = budget.window.bytes + other_bytes - forecast.shard_bytes - weights
         to_write, shrink = min(to_write + other_bytes, max(0, most)), "give a smaller --window"

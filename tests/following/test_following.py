@@ -11,6 +11,7 @@ import torch
 
 import speccache
 from speccache import Dataset, IncompleteCacheError, Loader, UsageError
+from speccache_peers.trainers.data import DataOptions
 from tests.following.toy import (
     FIELDS,
     SHARD,
@@ -130,6 +131,7 @@ def test_what_cannot_follow_is_refused(stopped, whole):
             (lambda d: d.subset([0]), "no `subset`"),
             (lambda d: d.split(0.1), "no `split`"),
             (lambda d: Loader([d, d]), "one whole capture"),
+            (lambda d: DataOptions(d, 0, False).open(None, None, 0), "adapter cannot follow"),
             (lambda d: Loader(d, limit=3), "Leave out limit"),
             (lambda d: Loader(d, weights={"src0": 2}), "Leave out weights"),
             (lambda d: Loader(d, skip_damaged=True), "Leave out skip_damaged"),

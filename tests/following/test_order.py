@@ -128,6 +128,14 @@ def test_a_state_resumes_on_other_ranks_with_the_samples_that_are_left(dataset):
     assert sorted(seen + [n for batch in resumed for n in numbers(batch)]) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("size", [7, 8, 9])
+def test_a_pass_that_has_given_all_its_steps_is_over(dataset, size):
+    loader = Loader(dataset, size, shuffle_shards=1, drop_last=True)
+    list(itertools.islice(iter(loader), len(loader)))
+    next(iter(loader))
+    assert loader.epoch == 1
+
+
 def test_a_state_of_another_order_is_refused(dataset):
     state = Loader(dataset, shuffle_shards=3).state_dict()
     for other in (None, 4):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,12 @@ import pytest
 
 import speccache
 from speccache import CaptureError, Dataset, IncompleteCacheError, Loader, PreflightError
+from speccache.storage import Store
 from tests.following import reference
 from tests.following.toy import (
     FIELDS,
     SHARD,
+    Ranks,
     Toy,
     assert_same_batches,
     copied,
@@ -129,6 +132,8 @@ def test_only_a_capture_that_began_with_a_window_has_one(whole, ended, tmp_path)
         Toy(ended.folder).write()
     with pytest.raises(speccache.UsageError, match="needs no repair"):
         speccache.repair(ended.folder)
+    with pytest.raises(speccache.UsageError, match="needs no repair"):
+        speccache.salvage(ended.folder, tmp_path / "salvaged")
     with pytest.raises(IncompleteCacheError, match="follow=True"):
         Dataset(ended.folder)
     assert files_of(ended.folder) == before
@@ -190,6 +195,69 @@ def test_a_late_trainer_makes_the_window_go_back_and_both_get_their_batches(whol
     assert_same_batches(seen, expected(whole, second))
 
 
+def test_a_look_at_one_batch_does_not_hold_the_window_back(whole, tmp_path):
+    toy = whole.with_window(tmp_path, 5 * SHARD)
+    with toy.running():
+        loader, found = follow(toy), []
+        left_behind = iter(loader)
+        next(left_behind)
+        for batch in loader:
+            found.append(copied(batch))
+            if len(found) == 10:
+                next(iter(follow(toy)))
+        left_behind.close()
+    assert_same_batches(found, expected(whole, loader))
+    assert [trainer["state"] for trainer in window_of(tmp_path)["trainers"]] == ["done"]
+
+
+def test_a_trainer_says_for_which_other_it_waits(whole, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("speccache.loading.follower.LONG_PAUSE_SECONDS", 0)
+    toy = whole.with_window(tmp_path, 4 * SHARD)
+    with toy.running(), ThreadPoolExecutor(1) as pool:
+        take(follow(toy, "dead"), 1)
+        reading = pool.submit(read_epochs, follow(toy, "alive", follow_timeout=2))
+        wait_for(lambda: any("--trainer dead" in record.message for record in caplog.records))
+        speccache.unfollow(tmp_path, "dead")
+        reading.result()
+
+
+def test_a_rerun_keeps_to_a_smaller_window_and_a_refused_one_changes_nothing(ended):
+    window = window_of(ended.folder)["bytes_on_disk"] - 1
+    with ended.with_window(ended.folder, window).running():
+        assert wait_for_pause(ended.folder)["bytes_on_disk"] <= window
+        with pytest.raises(PreflightError, match="too small"):
+            ended.with_window(ended.folder, 1000).write()
+        assert window_of(ended.folder)["capture"]["state"] == "paused"
+        speccache.unfollow(ended.folder, "trainer")
+
+
+def test_a_state_that_is_replaced_during_its_read_is_read_again(ended, monkeypatch):
+    expected_size, read, reads = follow(ended).dataset.shuffle_shards, Store.read, itertools.count()
+
+    def torn(store, path, *limit):
+        data = read(store, path, *limit)
+        return data[:-9] if path.endswith("state.json") and next(reads) % 3 else data
+
+    monkeypatch.setattr(Store, "read", torn)
+    assert (
+        [follow(ended).dataset.shuffle_shards for _ in range(3)] == [expected_size] * 3 != [64] * 3
+    )
+
+
+def test_a_takeover_also_stops_ranks_that_never_had_a_shard(ended):
+    first = Ranks(ended, 2)
+    try:
+        state = ended.folder / "runs/window/state.json"
+        wait_for(lambda: len(json.loads(state.read_text())["tasks"]) == 2)
+        with ended.running():
+            wait_for(lambda: all(process.exitcode for process in first.processes))
+            wait_for_pause(ended.folder)
+            speccache.unfollow(ended.folder, "trainer")
+    finally:
+        errors = first.close()
+    assert ["goes on in place of this one" in error for error in errors] == [True, True]
+
+
 def test_a_trainer_says_that_the_capture_has_ended(whole, ended):
     loader = follow(ended, follow_timeout=0.1)
     with pytest.raises(IncompleteCacheError, match=r"has ended\. Run its command again"):
@@ -213,8 +281,12 @@ def test_a_second_capture_takes_over_and_the_first_stops(whole, tmp_path):
         assert_same_batches(read_epochs(loader), expected(whole, loader))
 
 
-def scaled(factor):
-    return lambda fields, prompt: {k: v * factor for k, v in make_values(fields, prompt).items()}
+def scaled(factor, only=None):
+    def values(fields, prompt):
+        own = factor if only in (None, prompt.id) else 1
+        return {name: value * own for name, value in make_values(fields, prompt).items()}
+
+    return values
 
 
 def test_other_bits_in_a_recapture_are_recorded(ended, caplog):
@@ -224,7 +296,7 @@ def test_other_bits_in_a_recapture_are_recorded(ended, caplog):
     assert sum("does not repeat its bits" in record.message for record in caplog.records) == 1
     window = window_of(ended.folder)
     assert window["recaptures_that_differ"] >= 10
-    assert window["largest_difference"] == pytest.approx(0.02, abs=0.004)
+    assert window["largest_difference"] == pytest.approx(0.02, abs=0.006)
     assert speccache.validate(ended.folder).valid
     shutil.rmtree(ended.folder / "runs/window/differences")
     assert "with no record" in str(speccache.validate(ended.folder).problems[0])
@@ -233,13 +305,14 @@ def test_other_bits_in_a_recapture_are_recorded(ended, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"values": scaled(-1)}, "differ by 200%"),
+        ({"values": scaled(-1)}, "differs by 200%"),
+        ({"values": scaled(2, only="s47")}, "of sample 's47' differs by 50%"),
         ({"rejected": tuple(f"s{n}" for n in range(0, 60, 3))}, "this time a sample was rejected"),
     ],
 )
 def test_a_recapture_of_other_values_or_samples_is_not_published(ended, change, message):
-    with pytest.raises(IncompleteCacheError, match="has ended"):
-        list(follow(ended, follow_timeout=0))
+    for shard in ended.folder.glob("shards/*"):
+        shard.unlink()
     with pytest.raises(CaptureError, match=message):
         replace(ended, **change).with_window(ended.folder, 10**9).write()
     assert speccache.validate(ended.folder).problems == []

@@ -76,6 +76,12 @@ class DataOptions:
                 f"An adapter reads the cache itself, and would bypass {type(dataset).__name__}. "
                 "Give a plain Dataset or a view."
             )
+        if dataset.shuffle_shards is not None:
+            raise UsageError(
+                "An adapter cannot follow a capture, since these trainers count and split their "
+                "samples first. Give it a complete cache without follow, or iterate "
+                "speccache.Loader(dataset, layout=...) in the trainer's loop."
+            )
         if self.check_target and target:
             require_target(dataset, str(target))
         return dataset

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from speccache.errors import PreflightError
+from speccache.errors import PreflightError, UsageError
 from speccache.following import files
 from speccache.format import paths
 from speccache.format.documents import Plan, seal
@@ -51,6 +51,14 @@ def require_same_mode(store: Store, plan: Plan, window: Window | None) -> None:
         raise PreflightError(
             f"{store.name} holds a capture that began without --window, so its shards are never "
             f"evicted. Leave out --window to resume it, or give a new {terms().out}."
+        )
+
+
+def refuse_window(store: Store) -> None:
+    """A repair would take the evicted shards for lost ones."""
+    if folder.has_window(store):
+        raise UsageError(
+            f"{store.name} is a capture with a window, and needs no repair. {HOW_TO_FIX}"
         )
 
 

@@ -13,7 +13,7 @@ from typing import Literal
 
 from speccache.errors import CaptureError, DamagedFileError
 from speccache.following import files
-from speccache.following.trainers import Trainer, as_trainers, how_to_unfollow
+from speccache.following.trainers import LONG_PAUSE_SECONDS, Trainer, as_trainers, describe_pause
 from speccache.following.watch import FIRST_POLL_SECONDS, slower
 from speccache.format import paths
 from speccache.format.documents import Plan, seal
@@ -26,7 +26,7 @@ from speccache.format.following import (
 )
 from speccache.reading import folder
 from speccache.reading.shard import open_shard
-from speccache.reporting import Reporter, name_some
+from speccache.reporting import Reporter
 from speccache.storage import Store
 from speccache.storage.base import is_orphan
 from speccache.threads import ThreadPool, starting_threads
@@ -43,8 +43,6 @@ TASKS_PER_RANK = MAX_STAGED_SHARDS + 1
 _CLOCKS = {"beat", "time"}
 _REQUESTS_AT_ONCE = 16
 _BEAT_SECONDS = 1.0
-# A pause is the usual state of a capture that is faster than its trainer, until it lasts so long.
-_LONG_PAUSE_SECONDS = 60.0
 #: With so many ranks on both sides, the folder is polled once a second.
 _RANKS_A_SECOND = 128
 
@@ -72,7 +70,8 @@ class Coordinator:
         self._followers: dict[str, tuple[int, FollowerState]] = {}
         self._first_stamps = store.stamps(paths.FOLLOWERS, paths.FOLLOWER_NAME)
         # Whoever starts an ended capture again has a trainer in mind that has yet to report.
-        self._has_heard = self._earlier is None or self._earlier.state != "ended"
+        earlier = self._earlier
+        self._has_heard = not earlier or earlier.state == "capturing" or bool(earlier.waits_for)
         self._has_head = not plan.has_head
         self._saved = self._paused_since = time.monotonic()
         self._paused_at: object = None
@@ -91,8 +90,10 @@ class Coordinator:
         """Take over from an earlier capture, which stops if it still runs."""
         self._list_shards()
         self._save(self._describe("capturing", Decision(), []))
-        if earlier := {*self._earlier.tasks} if self._earlier else set():
-            self._log.await_exit({one for one in earlier if not is_orphan(one)}, self._beat)
+        earlier = self._earlier.tasks if self._earlier and self._earlier.state != "ended" else {}
+        if running := {worker for worker in earlier if not is_orphan(worker)}:
+            self._reporter.note("Waiting until the earlier capture into this folder has stopped.")
+            self._log.await_exit(running, self._beat)
         # What a dead process has staged would take room for ever. A live one's is newer.
         self._store.remove_abandoned(max(self._log.started_at, time.time() - 2 * _BEAT_SECONDS))
         with starting_threads():
@@ -257,29 +258,11 @@ class Coordinator:
         if place != self._paused_at:
             self._paused_at, self._paused_since = place, now
             self._told_of_pauses = min(self._told_of_pauses, 1)
-        is_long = now - self._paused_since > _LONG_PAUSE_SECONDS
+        is_long = now - self._paused_since > LONG_PAUSE_SECONDS
         if state.state == "paused" and self._told_of_pauses <= is_long:
             self._told_of_pauses = 1 + is_long
             tell = self._reporter.warn if is_long else self._reporter.note
             tell(describe_pause(self._store, state, trainers))
-
-
-def describe_pause(store: Store, state: WindowState, trainers: Sequence[Trainer]) -> str:
-    behind = [trainer for trainer in trainers if trainer.name in state.waits_for]
-    if not behind:
-        return (
-            "The capture waits for a trainer to follow it: `speccache train --follow`, or a Loader "
-            "of Dataset(path, follow=True)."
-        )
-    trainer = behind[0]
-    epoch, shard = divmod(trainer.position, len(state.shards))
-    return (
-        f"The window is full, and the capture waits for {name_some(state.waits_for)}: rank "
-        f"{name_some(trainer.slowest_ranks)} of {trainer.name} has passed {shard:,} of "
-        f"{len(state.shards):,} shards in epoch {epoch + 1}, and reported that "
-        f"{max(0, time.time() - trainer.time):,.0f} s ago. If it has died, start it again, or let "
-        f"go of it with `{how_to_unfollow(store, trainer.name)}`."
-    )
 
 
 def taken_over(store: Store) -> CaptureError:

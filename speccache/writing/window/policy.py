@@ -52,6 +52,17 @@ class Policy:
         used = sum(on_disk.values()) + int(budget.bounds[list(in_flight)].sum())
         decision, present = Decision(captured_up_to=self.end), {*on_disk}
         evictable: list[tuple[int, int, int]] | None = None
+
+        def evict(position: int, most_cost: int, lack: int) -> int:
+            nonlocal evictable
+            evictable = evictable or self._evictable(on_disk, active, low)
+            victims = _choose(evictable, on_disk, present, position, most_cost, lack)
+            decision.evict += victims
+            present.difference_update(victims)
+            return sum(on_disk[victim] for victim in victims)
+
+        if used > budget.window.bytes:  # An earlier run had a larger window.
+            used -= evict(-1, 2, used - budget.window.bytes)
         for position, number in self._upcoming(low):
             if number in present:
                 continue
@@ -64,14 +75,10 @@ class Policy:
             is_busy = bool(in_flight or decision.capture)
             # Shards under way take less than is reserved, and a window may yet hold everything.
             if lack > 0 and active and not (is_busy and self.may_hold_everything()):
-                if evictable is None:
-                    evictable = self._evictable(on_disk, active, low)
                 is_soon = position < max(needs, low + 2 * budget.shuffle_shards)
                 most_cost = 2 if position < needs and not is_busy else int(is_soon)
-                for victim in _choose(evictable, on_disk, present, position, most_cost, lack):
-                    decision.evict.append(victim)
-                    present.remove(victim)
-                    used, lack = used - on_disk[victim], lack - on_disk[victim]
+                freed = evict(position, most_cost, lack)
+                used, lack = used - freed, lack - freed
             if lack > 0:
                 decision.lacks_room = True
                 if position < needs and not is_busy:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from speccache.errors import CaptureError, DamagedFileError
@@ -28,10 +30,10 @@ from speccache.reporting import terms
 from speccache.storage import Store
 from speccache.writing.prompts import Prompt
 
-# A probe has so many values of each float column, in two rows of a shard's first samples.
-_PROBED_SAMPLES, _PROBE_ROWS, _PROBE_VALUES = 4, 2, 32
-# Rounding and a flipped route stay far below this, and unrelated values are at 1 or more.
-_MOST_DIFFERENCE = 0.5
+# A probe has a sketch of each float column in a sample's last rows, which depend on all before.
+_PROBE_ROWS, _SKETCH_VALUES = 5, 16
+# Rounding and flipped routes stay far below this. Two lossy encodings add up to twice their error.
+_MOST_DIFFERENCE = 0.3
 
 
 @dataclass
@@ -87,15 +89,22 @@ def check_or_publish(store: Store, plan: Plan, shard: ShardReader) -> bool:
         )
     if not (changed := changed_samples(first, found)):
         return True
-    measured = _relative_difference(first, found)
-    errors = shard.description.header.row_errors.values()
-    if measured > _MOST_DIFFERENCE + max((error.mean for error in errors), default=0):
-        raise CaptureError(
-            f"Shard {number} was captured again, and its values differ by {measured:.0%} from the "
-            "first time, which rounding does not explain. It was not published. Check the engine, "
-            "its weights and the hardware, and run the same command again. If the first values "
-            f"were the wrong ones, give a new {terms().out}."
-        )
+    columns, errors = _float_columns(plan), shard.description.header.row_errors
+    allowed = [
+        _MOST_DIFFERENCE + (2 * errors[c.name].max if c.name in errors else 0) for c in columns
+    ]
+    measured = 0.0
+    for before, now in zip(first.samples, found.samples, strict=True):
+        for column, most, part in zip(columns, allowed, _differences(before, now), strict=True):
+            measured = max(measured, part)
+            if part > most:
+                raise CaptureError(
+                    f"Shard {number} was captured again, and {column.name} of sample {now.id!r} "
+                    f"differs by {part:.0%} from the first time, which rounding does not explain. "
+                    "It was not published. Check the engine, its weights and the hardware, and "
+                    "run the same command again. If the first values were the wrong ones, give a "
+                    f"new {terms().out}."
+                )
     difference = RecaptureDifference(
         tail_checksum=shard.description.entry.tail_checksum,
         samples=changed,
@@ -106,11 +115,9 @@ def check_or_publish(store: Store, plan: Plan, shard: ShardReader) -> bool:
 
 
 def summarize(plan: Plan, shard: ShardReader) -> ShardSummary:
-    columns = [c for c in columns_of(plan.fields).values() if "float" in c.field.dtype]
-    samples = []
-    for position, sample in enumerate(shard):
+    columns, samples = _float_columns(plan), []
+    for sample in shard:
         record, (ids, mask) = sample.record, sample.ids_and_mask()
-        rows = list(_probe(sample, columns)) if position < _PROBED_SAMPLES else []
         samples.append(
             CapturedSample(
                 id=record.id,
@@ -120,7 +127,7 @@ def summarize(plan: Plan, shard: ShardReader) -> ShardSummary:
                 attributes=record.attributes,
                 input_ids=to_base64(ids.astype("<u4")),
                 loss_mask=to_base64(np.packbits(mask)),
-                probe=to_base64(np.array(rows, "<f4")),
+                probe=to_base64(np.array([*_probe(sample, columns)], "<f4")),
             )
         )
     description = shard.description
@@ -147,29 +154,39 @@ def changed_samples(first: ShardSummary, found: ShardSummary) -> int:
     return sum(a.hash != b.hash for a, b in zip(first.samples, found.samples, strict=True))
 
 
+def _float_columns(plan: Plan) -> list[Column]:
+    return [column for column in columns_of(plan.fields).values() if column.field.kind == "float"]
+
+
 def _probe(sample: SampleReader, columns: Sequence[Column]) -> Iterator[NDArray[Any]]:
-    length = sample.record.length
+    """Yield a count sketch of each column's rows, which keeps their distances."""
     # The last row predicts nothing, and so has no top-k.
-    for token in (length // 2, max(0, length - 2)):
-        sample.prefetch(columns, token, token + 1)
-        for column in columns:
-            row = np.empty((1, 1, *column.field.shape), column.storage_dtype)
-            sample.read_into([column], row, token)
-            values = np.nan_to_num(to_float32(column.field, row.reshape(1, -1))[0], neginf=0)
-            yield values[np.arange(_PROBE_VALUES) * len(values) // _PROBE_VALUES]
+    stop = max(1, sample.record.length - 1)
+    start = max(0, stop - _PROBE_ROWS)
+    sample.prefetch(columns, start, stop)
+    for column in columns:
+        rows = np.empty((stop - start, 1, *column.field.shape), column.storage_dtype)
+        sample.read_into([column], rows, start)
+        values = to_float32(column.field, rows.reshape(len(rows), -1)).astype(np.float64)
+        values = np.exp(values) if column.ragged else values
+        signed = np.pad(
+            values * _signs(values.shape[1]), ((0, 0), (0, -values.shape[1] % _SKETCH_VALUES))
+        )
+        sketch = signed.reshape(len(rows), -1, _SKETCH_VALUES).mean(1)
+        yield np.resize(sketch, (_PROBE_ROWS, _SKETCH_VALUES))
 
 
-def _relative_difference(first: ShardSummary, found: ShardSummary) -> float:
-    """Return the median over the probed rows, in the column where that is largest."""
-    count = min(_PROBED_SAMPLES, len(first.samples)) * _PROBE_ROWS
+@cache
+def _signs(width: int) -> NDArray[np.int64]:
+    return np.array([1 - 2 * (xxhash.xxh3_64_intdigest(b"%d" % n) & 1) for n in range(width)])
+
+
+def _differences(first: CapturedSample, found: CapturedSample) -> list[float]:
+    """Return each column's relative difference: the median of its probed rows."""
     before, now = (
-        np.concatenate([from_base64(sample.probe, "<f4") for sample in summary.samples])
-        .astype(np.float64)
-        .reshape(count, -1, _PROBE_VALUES)
-        for summary in (first, found)
+        from_base64(sample.probe, "<f4").astype(np.float64).reshape(-1, _PROBE_ROWS, _SKETCH_VALUES)
+        for sample in (first, found)
     )
-    if not before.size:
-        return 0.0
     sizes = np.maximum(np.linalg.norm(before, axis=2), np.linalg.norm(now, axis=2))
     differences = np.linalg.norm(now - before, axis=2) / np.where(sizes > 0, sizes, 1)
-    return float(np.median(differences, axis=0).max())
+    return list(np.median(differences, axis=1).tolist())

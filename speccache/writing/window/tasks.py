@@ -84,9 +84,11 @@ class Tasks:
             return
         if self._session not in (None, state.session):
             raise taken_over(self._store)
+        if self._worker in state.tasks:
+            self._session = state.session
         for serial, number in state.tasks.get(self._worker, ()):
             if serial > self._last_serial:
-                self._session, self._last_serial = state.session, serial
+                self._last_serial = serial
                 self._queue.append(number)
         # An earlier capture's last state says nothing of this one.
         if state.state in ("complete", "ended") and self._is_of_this_job(state):
