@@ -23,6 +23,7 @@ from synthetic import read_prompts
 from speccache import Field, Prompt, Recipe, Reporter
 from speccache.format.codec import Codec
 from speccache.format.documents import Plan
+from speccache.format.shard_order import shard_positions
 from speccache.writing.assignment import Assignment
 from speccache.writing.lockstep import largest_first
 from speccache.writing.planning import Planner
@@ -66,8 +67,10 @@ class Schedule:
     def useful_share(self, ranks: int, cost: Callable[[Pack], float]) -> float:
         numbers = range(len(self.packs))
         assignment, by_rank = Assignment.balance(ranks, numbers), []
+        positions = shard_positions(len(numbers), 0)
         for rank in range(ranks):
             own = [number for number in numbers if assignment.owner(number) == rank]
+            own.sort(key=positions.item)
             own = largest_first(self.plan, own) if self.sorts_shards else own
             by_rank.append([cost(pack) for number in own for pack in self.packs[number]])
         steps = np.array(list(itertools.zip_longest(*by_rank, fillvalue=0)))

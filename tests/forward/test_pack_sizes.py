@@ -81,8 +81,8 @@ def check_share_at_the_end():
     close = ShardedRunner.close
 
     def noting(runner):
-        # Rank 0's first step waits for rank 1's 90 rows, and its second for none.
-        expected = [(30 + 80) / (90 + 80), 1.0][torch.distributed.get_rank()]
+        # Rank 0 runs its larger shard first, beside rank 1's 90 rows.
+        expected = [(80 + 30) / (90 + 30), 1.0][torch.distributed.get_rank()]
         assert runner.useful_share() == expected
         close(runner)
 

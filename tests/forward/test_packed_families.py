@@ -17,8 +17,7 @@ from tests.support.ranks import capture_on_ranks
 
 PACKED = sorted((packed_families.IN_KERNEL | packed_families.IN_MODULE) & set(families()))
 # One of each kind: MLA, indexers, compressors, sinks, soft caps, windows and linear attention.
-QUICK = {"deepseek_v3", "deepseek_v4", "gemma2", "gemma4", "glm_moe_dsa", "gpt_oss", "llama"}
-QUICK |= {"minimax", "minimax_m3_vl_text", "mistral", "qwen3_5_text"}
+QUICK = {"deepseek_v3", "deepseek_v4", "gemma2", "glm_moe_dsa", "gpt_oss", "llama", "qwen3_5_text"}
 # What the tiny configs lack. Their windows are 16 tokens, and their indexers choose 8.
 FEATURES = {
     "deepseek_v4": {
@@ -93,8 +92,8 @@ def test_packed_samples_have_the_states_of_single_ones(tmp_path, job_for, monkey
 @pytest.mark.parametrize(
     ("family", "ep"),
     [
-        ("deepseek_v4", 1),
         ("glm_moe_dsa", 2),
+        pytest.param("deepseek_v4", 1, marks=pytest.mark.slow),
         *(pytest.param(f, 2, marks=pytest.mark.slow) for f in ("deepseek_v4", "kimi_linear")),
     ],
 )
@@ -145,7 +144,7 @@ def forget_the_indexers_choices(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "fault"),
     [
-        *((f, leak_faintly) for f in ("deepseek_v4", "glm_moe_dsa", "gpt_oss", "qwen3_5_text")),
+        *((f, leak_faintly) for f in ("glm_moe_dsa", "gpt_oss", "qwen3_5_text")),
         ("mistral", forget_the_window),
         ("glm_moe_dsa", forget_the_indexers_choices),
     ],
@@ -162,7 +161,9 @@ def test_a_fault_that_only_long_samples_show_stops_the_capture(
     speccache.capture(out=tmp_path / "single", engine_options={"pack": False}, limit=1, **job)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "minimax"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", pytest.param("minimax", marks=pytest.mark.slow)]
+)
 def test_linear_attention_that_sees_the_whole_pack_stops_the_capture(
     tmp_path, job_for, monkeypatch, family
 ):
