@@ -93,6 +93,7 @@ bench: $(INSTALLED)
 		$(if $(PEER_PYTHON),--peer-python $(PEER_PYTHON))
 	$(BIN)/python benchmarks/capture.py $(BENCH_DATA)
 	$(BIN)/python benchmarks/writing.py
+	$(BIN)/python benchmarks/codec_figures.py --reading
 	$(BIN)/python benchmarks/lockstep.py $(if $(DATA),--data $(DATA))
 	$(BIN)/python benchmarks/following.py $(if $(DATA),--data $(DATA))
 	$(BIN)/python benchmarks/following_at_scale.py

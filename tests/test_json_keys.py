@@ -16,10 +16,10 @@ KEYS = {
     "capture --dry-run": (
         f"{PLANNED} bytes_are_upper_bound bytes_by_codec bytes_to_write dry_run examples "
         "first_rejects free_bytes go input_counts refusal reject_reasons server_command settings "
-        "shards_done"
+        "shards_done window"
     ),
     "capture": f"{CACHE} dry_run settings unchecked_resumed_shards time",
-    "validate": "bytes complete digest fit judgements path problems remedy samples valid warnings",
+    "validate": "bytes complete digest fit has_window judgements path problems remedy samples valid warnings",
     "inspect": f"{CACHE} repeats",
     "inspect --sample": f"{CACHE} repeats sample",
     "convert": f"{CACHE} dry_run from to",
