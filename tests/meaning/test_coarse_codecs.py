@@ -209,3 +209,12 @@ def test_diff_leaves_the_coarse_unsupervised_rows_out_of_the_tvd(exact, tmp_path
     found = speccache.diff(exact, tmp_path).predictions
     assert found.rows == len(distances)
     assert found.mean_tvd == pytest.approx(sum(distances) / len(distances), rel=1e-3)
+
+
+def test_logits_warn_of_a_coarse_state_from_before_the_norm(exact, coarse, tmp_path):
+    speccache.convert(exact, tmp_path, codec="compact:10%", fields="prenorm")
+    fine, derived = speccache.Dataset(coarse), speccache.Dataset(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        fine.logits(fine[0]["last_hidden"])
+    with pytest.warns(UserWarning, match="last_hidden_prenorm of .* so logits made from it"):
+        derived.logits(derived[0]["last_hidden"])
