@@ -74,7 +74,7 @@ def test_a_finished_cache_costs_no_forward_and_no_tokenising(
     before = files_of(tmp_path / "cache", runs=True)
     no_weights()
     monkeypatch.setattr("speccache_prompts.source.ConversationSource.read", None)
-    assert run_json(*flags) == first
+    assert run_json(*flags) == first | {"time": None}
     assert files_of(tmp_path / "cache", runs=True) == before
 
 
