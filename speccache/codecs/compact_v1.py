@@ -33,7 +33,7 @@ _MOST_FLOAT16 = 2.0**15
 
 
 @dataclass(frozen=True)
-class _ScaledRows:
+class ScaledRows:
     """A chunk on its way into a lossy block."""
 
     stored: NDArray[Any]
@@ -41,10 +41,12 @@ class _ScaledRows:
     values: NDArray[np.float32]
     #: Each row's root mean square, but for its outliers. It is 0 where nothing is left to code.
     scales: NDArray[np.float32]
+    #: How far each row's outliers raise its root mean square.
+    peakedness: NDArray[np.float64]
     exact: NDArray[np.bool_]
 
     @staticmethod
-    def measure(field: Field, stored: NDArray[Any], most: float) -> "_ScaledRows":
+    def measure(field: Field, stored: NDArray[Any], most: float) -> "ScaledRows":
         """Mark as exact what is over `most` times its row's scale, or cannot be rounded safely."""
         values = to_float32(field, stored)
         sizes = np.empty((3, len(values)))
@@ -62,19 +64,20 @@ class _ScaledRows:
         exact[flat, values[flat].argmax(1)] = exact[flat, values[flat].argmin(1)] = True
         if len(over) or len(flat):
             values[exact] = 0
-        return _ScaledRows(stored, values, scales.astype(np.float32), exact)
+        peakedness = sizes[0] / np.maximum(sizes[2], _LEAST_SCALE)
+        return ScaledRows(stored, values, scales.astype(np.float32), peakedness, exact)
 
     def exact_list(self) -> bytes:
         return pack_list(self.stored, self.exact)
 
 
-def _to_bfloat16(values: NDArray[Any]) -> tuple[NDArray[np.uint16], NDArray[np.float32]]:
+def to_bfloat16(values: NDArray[Any]) -> tuple[NDArray[np.uint16], NDArray[np.float32]]:
     """Round away from zero, and return the bits and their values."""
     bits = (values.astype(np.float32).view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)
     return (bits >> 16).astype(np.uint16), bits.view(np.float32)
 
 
-def _reciprocal(values: NDArray[np.float32]) -> NDArray[np.float32]:
+def reciprocal(values: NDArray[np.float32]) -> NDArray[np.float32]:
     """With 0 for 0."""
     inverse: NDArray[np.float32] = np.divide(1, values, out=np.zeros_like(values), where=values > 0)
     return inverse
@@ -86,9 +89,9 @@ def encode(
     """`base` has the levels of the same tokens in the column before."""
     # Rounding errs by the step over the root of 12.
     step = error * math.sqrt(12)
-    rows = _ScaledRows.measure(field, values, _MOST_LEVEL * step)
-    step_bits, steps = _to_bfloat16(rows.scales * step)
-    levels = np.rint(rows.values * _reciprocal(steps)[:, None]).astype(np.int16)
+    rows = ScaledRows.measure(field, values, _MOST_LEVEL * step)
+    step_bits, steps = to_bfloat16(rows.scales * step)
+    levels = np.rint(rows.values * reciprocal(steps)[:, None]).astype(np.int16)
     base = np.zeros_like(levels) if base is None else base
 
     tokens = len(levels)

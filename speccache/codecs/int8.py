@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from speccache.codecs import buffers, int8_loops
+from speccache.codecs import buffers, int8_loops, int8_v1
+from speccache.codecs.row_errors import row_errors
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockReader
 from speccache.codecs.stages import EncodedBlock, Quantised
@@ -19,6 +20,10 @@ def encode(
     codec: Codec, column: Column, values: NDArray[Any], base: object, loss_mask: object
 ) -> EncodedBlock:
     (tokens, width), dtype = values.shape, column.field.dtype
+    if codec.version == 1:
+        block, given = int8_v1.encode(column.field, values), values.copy()
+        Int8Chunk.parse(column.field, tokens, BlockReader(block), None).write(0, values)
+        return EncodedBlock(block, row_errors(column.field, given, values))
     by_channel = np.empty((2, width), np.uint16)
     by_row = np.empty((tokens, 1 + -(-width // INT8_GROUP)), np.uint16)
     codes, errors = np.empty(values.shape, np.int8), np.empty(tokens, np.float32)

@@ -26,7 +26,7 @@ _STAGES: dict[str, Stage] = {
 
 
 def has_device_stage(codec: Codec) -> bool:
-    return codec.name in _STAGES and (codec.name != "compact" or codec.version > 1)
+    return codec.name in _STAGES and codec.version > 1
 
 
 class QuantisedForward:

@@ -50,7 +50,7 @@ class Codec(Model):
         if name != "compact":
             if colon:
                 raise UsageError(f"{name} has no setting. Only compact does, as in compact:2%.")
-            return Codec(name=name)
+            return Codec(name=name, settings={"version": 2} if name == "int8" else {})
         if setting == "draft" or "=" in setting:
             errors = _parse_fields(DRAFT_ERRORS if setting == "draft" else setting)
         else:
@@ -81,19 +81,18 @@ class Codec(Model):
 
     @property
     def version(self) -> int:
-        """Of `compact`'s blocks. Only a cache that an earlier release began has the first."""
+        """Of a lossy encoder. Only a cache that an earlier release began has the first."""
         return 2 if self.settings.get("version") == 2 else 1
 
     @property
     def features(self) -> tuple[str, ...]:
         """What a plan or a manifest with this codec requires of its readers."""
-        return (COMPACT_2,) if self.version == 2 else ()
+        return (COMPACT_2,) if self.name == "compact" and self.version == 2 else ()
 
     def first_version(self) -> "Codec":
-        """Return this codec as the releases before `compact`'s second version recorded it."""
-        if self.settings.keys() != {"error", "version"}:
-            return self
-        return Codec(name=self.name, settings={"error": self.error})
+        """Return this codec as the releases before the second encoders recorded it."""
+        settings = {name: value for name, value in self.settings.items() if name != "version"}
+        return Codec(name=self.name, settings=settings) if settings.keys() <= {"error"} else self
 
     def _setting(self, name: str, default: float) -> float:
         value = self.settings.get(name)
