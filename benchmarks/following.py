@@ -52,13 +52,13 @@ def capture(folder: Path, shards: int, forward_seconds: float) -> float:
 def train(folder: Path, shard_seconds: float) -> float:
     """Return the share of the time after the first batch that is spent waiting for one."""
     torch.set_num_threads(1)
-    loader = speccache.Loader(speccache.Dataset(folder, follow=True), 1)
+    loader = speccache.Loader(speccache.Dataset(folder, follow=True), 4)
     started, busy = None, 0.0
     for _ in range(EPOCHS):
         for batch in loader:
             begun = time.perf_counter()
             started = started or begun
-            time.sleep(shard_seconds * batch["input_ids"].numel() / SHARD_TOKENS)
+            time.sleep(shard_seconds * int(batch["attention_mask"].sum()) / SHARD_TOKENS)
             busy += time.perf_counter() - begun
     return 1 - busy / (time.perf_counter() - started)
 
@@ -66,7 +66,7 @@ def train(folder: Path, shard_seconds: float) -> float:
 def rates(shards: int) -> None:
     size = shards * SHARD_TOKENS * TOKEN_BYTES
     print(f"{EPOCHS} epochs of {shards} shards, {size / 1e9:.1f} GB, through a window of half:")
-    for name, capture_seconds, train_seconds in (("faster", 0.1, 0.2), ("slower", 0.25, 0.1)):
+    for name, capture_seconds, train_seconds in (("faster", 0.2, 0.4), ("slower", 0.5, 0.2)):
         context = multiprocessing.get_context("spawn")
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, context) as pool:
             idle = pool.submit(capture, Path(folder), shards, capture_seconds)
@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=["rates", "mixing"])
     parser.add_argument("--data", type=Path, help="JSON lines with `messages` and `source`.")
-    parser.add_argument("--shards", type=int, default=96, help="for the rates")
+    parser.add_argument("--shards", type=int, default=48, help="for the rates")
     arguments = parser.parse_args()
     if "mixing" in (arguments.only or ["mixing"]):
         mixing(arguments.data)
