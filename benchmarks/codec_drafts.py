@@ -184,7 +184,9 @@ def plot(studies: dict[tuple[str, float, str], list[Point]], path: Path) -> None
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 3, 5, 10, 15, 20, 30], labels=[1, 2, 3, 5, 10, 15, 20, 30])
     axes.minorticks_off()
-    axes.secondary_xaxis("top").set_xticks(
+    top = axes.secondary_xaxis("top")
+    top.minorticks_off()
+    top.set_xticks(
         [np.mean(found) for found in ratios.values()],
         labels=[names.get(codec, codec.removeprefix("compact:")) for codec in ratios],
         rotation=35,
