@@ -134,7 +134,7 @@ def _measure(column: Column, given: NDArray[Any], decoded: NDArray[Any]) -> NDAr
 
 def _summary(errors: NDArray[np.float64]) -> RowError:
     return RowError.model_construct(
-        rows=len(errors), mean=float(errors.mean()), max=float(errors.max())
+        rows=len(errors), mean=float(errors.sum()) / len(errors), max=float(errors.max())
     )
 
 

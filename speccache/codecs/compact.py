@@ -15,12 +15,12 @@ from speccache.codecs import (
     compact_v1,
     huffman,
     quantise_loops,
+    round_loops,
     scale_loops,
     sections,
     symbol_loops,
 )
 from speccache.codecs.precision import RUNS, Precision
-from speccache.codecs.quantise_loops import FLAT, MOST_LEVEL, MOST_VALUES
 from speccache.codecs.row_errors import row_errors
 from speccache.codecs.scattered import Scattered
 from speccache.codecs.sections import BlockError, BlockReader, plain
@@ -31,7 +31,6 @@ from speccache.format.codec import Codec
 from speccache.format.fields import Column, Field
 from speccache.format.hashing import Bytes
 from speccache.format.limits import MAX_CODED_CHUNK_TOKENS
-from speccache.format.values import to_float32
 
 # No block of the first version starts with this, since it would be the size of a section.
 _MARK = b"\xff\xff\xff\xff"
@@ -60,10 +59,10 @@ class CompactChunk(NamedTuple):
     def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "CompactChunk":
         width = field.shape[0]
         below = base.levels if isinstance(base, CompactChunk) else _zeros(tokens, width)
-        levels = np.empty_like(below)
         if block.skip(_MARK):
-            steps = _read_levels(block, below, levels)
+            levels, steps = _read_levels(block, below)
         else:
+            levels = np.empty_like(below)
             steps = compact_v1.read_levels(block, width, below, levels)
         exact = Scattered.parse(block, field.storage_dtype.type, tokens * width)
         return CompactChunk(field.dtype, levels, steps, exact)
@@ -86,12 +85,7 @@ def encode(
         given = values.copy()
         chunk.write(0, values)
         return EncodedBlock(block, row_errors(field, given, values), chunk)
-    data, chunk, base = _encode(Precision.of(codec, field), field, values, base, loss_mask)
-    errors, words = np.empty(len(values)), values.view(WORDS[field.dtype])
-    scale_loops.replace_values[field.dtype](
-        chunk.levels, chunk.steps, chunk.exact.positions, words, errors
-    )
-    return EncodedBlock(data, errors, base)
+    return _encode(Precision.of(codec, field), field, values, base, loss_mask)
 
 
 def pack(
@@ -119,9 +113,9 @@ def pack(
     if "large" in arrays:
         large = listed("large")
         codes[2:][divmod(large.positions, width)] = large.values
-    levels, exact = np.empty_like(codes[2:]), listed("exact")
+    exact = listed("exact")
     below = _zeros(tokens, width) if base is None else base
-    symbol_loops.predict_levels(codes, rows, gain, below, levels)
+    levels = symbol_loops.predict_levels(codes, rows, symbol_loops.assign_slots(rows), gain, below)
     CompactChunk(field.dtype, levels, _steps(rows), exact).write(0, out)
     return EncodedBlock(_block(rows, gain, codes, exact), errors, levels)
 
@@ -132,59 +126,44 @@ def _encode(
     values: NDArray[Any],
     base: _Base | None,
     loss_mask: NDArray[Any],
-) -> tuple[Bytes, CompactChunk, _Base]:
-    tokens, width = values.shape
-    zeros = _zeros(tokens, width)
-    base = base or _Base(zeros, np.zeros((3, pitch(width)), np.int32), zeros)
-    multipliers = np.empty(tokens + 2, np.uint8)
+) -> EncodedBlock:
+    (tokens, width), dtype, in_runs = values.shape, field.dtype, precision.in_runs
+    if base is None:
+        zeros = _zeros(tokens, width)
+        base = _Base(zeros, np.zeros((3, pitch(width)), np.int32), zeros)
+    rows = np.zeros((PLANES, tokens + 2), np.uint8)
+    multipliers, weights = rows[MULTIPLIER], rows[WEIGHT:]
     multipliers[1], multipliers[2:] = precision.mean_multiplier, precision.multipliers(loss_mask)
 
-    steps, levels = np.empty(tokens, np.float32), np.empty_like(zeros)
-    words, unusual = values.view(WORDS[field.dtype]), np.empty(tokens, np.uint8)
-    settings = np.array([precision.step, MOST_VALUES[field.dtype]])
-    quantise_loops.round_rows[field.dtype](words, settings, steps, multipliers[2:], levels, unusual)
-    exact = _take_exact(field, values, steps, unusual, levels)
-
-    sums, codes = np.zeros_like(base.sums), np.empty((tokens + 2, pitch(width)), np.int16)
-    quantise_loops.sum_channels(levels, base.levels, sums)
-    coarse = precision.multiplier > 1
-    gain = quantise_loops.fit_channels(sums, base.sums, tokens, width, coarse, multipliers, codes)
-    channels = codes[:2] * multipliers[:2, None]
-    channels[0] += gain
-
-    distances, weights = np.zeros((2, tokens), np.uint8), np.zeros((2, tokens), np.int8)
-    run = -(-tokens // RUNS) if precision.in_runs else 1
-    quantise_loops.choose_references(levels, base.levels, channels, run, distances, weights)
-
-    decoded = np.empty_like(levels if precision.in_runs else levels[:0])
-    quantise_loops.code_rows(
-        levels, base.decoded, channels, multipliers[2:], distances, weights, codes[2:], decoded
+    words, errors = values.view(WORDS[dtype]), np.empty(tokens)
+    levels, sums, positions = round_loops.round_rows[dtype](
+        words,
+        base.levels,
+        precision.step,
+        round_loops.MOST_VALUES[dtype],
+        rows[MULTIPLIER:DISTANCE],
+        errors[:0] if in_runs else errors,
     )
-    decoded = decoded if precision.in_runs else levels
-    rows = _describe_rows(multipliers, steps, distances, weights)
-    chunk = CompactChunk(field.dtype, decoded, _steps(rows), exact)
-    return _block(rows, gain, codes, exact), chunk, _Base(levels, sums, decoded)
+    exact = Scattered(positions, values.take(positions))
 
-
-def _take_exact(
-    field: Field,
-    values: NDArray[Any],
-    steps: NDArray[np.float32],
-    unusual: NDArray[np.uint8],
-    levels: NDArray[np.int16],
-) -> Scattered:
-    """List the values that cannot be rounded safely, and set their levels to 0."""
-    (rows,) = unusual.nonzero()
-    if not len(rows):
-        return Scattered(rows, values[0, :0])
-    given = to_float32(field, values[rows])
-    exact = np.abs(given) > np.minimum(steps[rows, None] * MOST_LEVEL, MOST_VALUES[field.dtype])
-    levels[rows, : values.shape[1]] *= ~exact
-    (flat,) = (unusual[rows] & FLAT).nonzero()
-    exact[flat, given[flat].argmin(1)] = exact[flat, given[flat].argmax(1)] = True
-    numbers, channels = exact.nonzero()
-    positions = rows[numbers] * values.shape[1] + channels
-    return Scattered(positions, values.reshape(-1)[positions])
+    gain, codes, channels = quantise_loops.fit_channels(
+        sums, base.sums, tokens, width, precision.multiplier > 1, multipliers
+    )
+    run = -(-tokens // RUNS) if in_runs else 1
+    quantise_loops.choose_references(
+        levels, base.levels, channels, run, rows[DISTANCE:WEIGHT], weights
+    )
+    slots, decoded = (
+        symbol_loops.assign_slots(rows),
+        np.empty_like(levels) if in_runs else levels[:0],
+    )
+    quantise_loops.code_rows(
+        levels, base.decoded, channels, multipliers, slots, weights, codes, decoded
+    )
+    if in_runs:
+        round_loops.replace_values[dtype](decoded, rows[STEP:DISTANCE], positions, words, errors)
+    base = _Base(levels, sums, decoded if in_runs else levels)
+    return EncodedBlock(_block(rows, gain, codes, exact), errors, base)
 
 
 def _describe_rows(
@@ -236,9 +215,9 @@ def _group(symbols: NDArray[np.uint8], classes: NDArray[np.uint8]) -> list[NDArr
 
 
 def _read_levels(
-    block: BlockReader, base: NDArray[np.int16], levels: NDArray[np.int16]
-) -> NDArray[np.uint8]:
-    tokens, width = levels.shape
+    block: BlockReader, base: NDArray[np.int16]
+) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
+    tokens, width = base.shape
     gain, escape_bytes = int.from_bytes(block.take(1), "little", signed=True), block.count()
     rows, places = block.section(PLANES, tokens + 2), np.empty(tokens + 2, np.int64)
     symbol_bytes, low_bytes = symbol_loops.place_rows(rows, width // 8, places)
@@ -248,11 +227,12 @@ def _read_levels(
         raise BlockError("has more escapes than codes")
     symbols = block.section(1, symbol_bytes + escape_bytes)[0]
     lows = block.array(np.uint8, low_bytes)
-    if not symbol_loops.unpack_levels(
-        places, symbols, symbol_bytes, lows, rows, gain, base, levels
-    ):
+    levels, fits = symbol_loops.unpack_levels(
+        places, symbols, symbol_bytes, lows, rows, symbol_loops.assign_slots(rows), gain, base
+    )
+    if not fits:
         raise BlockError("has escapes that do not fit its codes")
-    return _steps(rows)
+    return levels, _steps(rows)
 
 
 def _steps(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""The first stage of `compact` in torch, which gives the numbers that `quantise_loops.py` gives.
+"""The first stage of `compact` in torch, which gives the numbers of the host's loops.
 
 Each line rounds as its counterpart there does. So only integers are summed, and no tensor is
 divided by a Python number, which torch may turn into a product. A row is one token in one column,
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from speccache.codecs import quantise_loops as loops
+from speccache.codecs import round_loops
 from speccache.codecs.chunk_rows import ChunkRows
 from speccache.codecs.precision import RUNS, Precision
 from speccache.format.codec import Codec
@@ -97,18 +98,22 @@ def _list(values: Tensor, chosen: Tensor, values_per_entry: int) -> tuple[Tensor
 def _round_rows(given: Tensor, step_per_scale: Tensor, multipliers: Tensor) -> _Rounded:
     values = given.float()
     sizes = values.abs()
-    typical = _typical(sizes.view(torch.int16)[:, 1 : 2 * loops.TYPICAL_CHANNELS : 2])
+    typical = _typical(sizes.view(torch.int16)[:, 1 : 2 * round_loops.TYPICAL_CHANNELS : 2])
     squares = (values * (typical.reciprocal() * 8)).square_()
-    squares = squares.where(squares < loops.MOST_SQUARE, 0).round_().int().sum(1).double()
-    scales = (squares * (1 / (64 * given.shape[1]))).sqrt_().clamp_(max=loops.MOST_OVER_TYPICAL)
+    squares = squares.where(squares < round_loops.MOST_SQUARE, 0).round_().int().sum(1).double()
+    scales = (
+        (squares * (1 / (64 * given.shape[1]))).sqrt_().clamp_(max=round_loops.MOST_OVER_TYPICAL)
+    )
     scales *= typical[:, 0]
-    scales = scales.where((scales >= loops.LEAST_SCALE) & (scales <= loops.MOST_SCALE), 0)
+    scales = scales.where(
+        (scales >= round_loops.LEAST_SCALE) & (scales <= round_loops.MOST_SCALE), 0
+    )
     bits = (scales * step_per_scale).float().view(torch.int32)
-    steps = (bits + loops.STEP_HALF).bitwise_and_(loops.STEP_MASK).view(torch.float32)
+    steps = (bits + round_loops.STEP_HALF).bitwise_and_(round_loops.STEP_MASK).view(torch.float32)
     inverses = steps.reciprocal().where(steps > 0, 0)
 
-    most = loops.MOST_VALUES[str(given.dtype).removeprefix("torch.")]
-    exact = sizes > (steps * loops.MOST_LEVEL).clamp_(max=most)[:, None]
+    most = round_loops.MOST_VALUES[str(given.dtype).removeprefix("torch.")]
+    exact = sizes > (steps * round_loops.MOST_LEVEL).clamp_(max=most)[:, None]
     levels = values.masked_fill(exact, 0).mul_(inverses[:, None]).round_().short()
     ends = torch.aminmax(values, dim=1)
     low, high = ((end.view(torch.int32) & -0x10000).view(torch.float32) for end in ends)
@@ -124,7 +129,11 @@ def _typical(sizes: Tensor) -> Tensor:
     level = _mean(sizes, sizes > 0)
     above = sizes >= level
     level = _mean(sizes.minimum(level.clamp(max=0x7FFF - 4 * 128) + 4 * 128).mul_(above), above)
-    return level.clamp_(loops.LEAST_TYPICAL, loops.MOST_TYPICAL).view(torch.bfloat16).float()
+    return (
+        level.clamp_(round_loops.LEAST_TYPICAL, round_loops.MOST_TYPICAL)
+        .view(torch.bfloat16)
+        .float()
+    )
 
 
 def _mean(sizes: Tensor, counted: Tensor) -> Tensor:
@@ -146,7 +155,7 @@ def _fit_channels(
     before = None
     # One column at a time, to bound the memory.
     for slot, column in enumerate(levels):
-        own = column.int().clamp_(-loops.MOST_SUMMED, loops.MOST_SUMMED)
+        own = column.int().clamp_(-round_loops.MOST_SUMMED, round_loops.MOST_SUMMED)
         sums[0, slot].index_add_(0, chunks.chunk_of, own)
         sums[1, slot].index_add_(0, chunks.chunk_of, own * own)
         if before is not None:
@@ -170,7 +179,7 @@ def _fit_channels(
     gain_step = (1 + (common.abs() >= 8)) * coarse
     gain_codes = ((slopes - common) * (trust / gain_step)).round_()
     gains = common + gain_codes * gain_step
-    means = ((y - gains * x * 0.0625) / n).clamp_(-loops.MOST_LEVEL, loops.MOST_LEVEL)
+    means = ((y - gains * x * 0.0625) / n).clamp_(-round_loops.MOST_LEVEL, round_loops.MOST_LEVEL)
     mean_codes = (means / mean_step).round_()
     fitted = {
         "channels": torch.stack([gain_codes, mean_codes], 2).short(),

@@ -27,7 +27,7 @@ def array(dtype: str, dimensions: int = 1, *, writable: bool = False, layout: st
     return numba.types.Array(getattr(numba, dtype), dimensions, layout, readonly=not writable)
 
 
-INTEGER = numba.int64
+INTEGER, FLOAT = numba.int64, numba.float64
 
 
 def kernel(*arguments: Any, any_order: bool = False) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -56,6 +56,7 @@ def _compile(
     function: Callable[P, R], arguments: tuple[Any, ...], any_order: bool
 ) -> Callable[P, R]:
     options = {"nogil": True, "error_model": "numpy", "fastmath": any_order and {"reassoc"}}
+    options["no_cfunc_wrapper"] = True
     try:
         made = numba.njit([arguments], cache=True, **options)(function)
     except Exception:

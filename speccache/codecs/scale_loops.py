@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs.compiling import INTEGER, array
-from speccache.codecs.vectors import LANES, cast, from_bits, get, helper, load, store, total, where
-from speccache.codecs.words import by_dtype, narrow, widen
+from speccache.codecs.vectors import LANES, cast, get, helper, load, store
+from speccache.codecs.words import by_dtype, narrow
 
 Array = NDArray[Any]
 
@@ -32,47 +32,3 @@ def scale_levels(levels: Array, steps: Array, first: int, out: Array) -> None:
         for c in range(0, width, LANES):
             values = cast(get(levels, t, c), np.float32) * step
             store(out, start + c, width - c, narrow(values, like))
-
-
-@helper
-def _replace_row(levels: Array, t: int, step: Any, kept: Array, keeps: bool, words: Array) -> float:
-    """Return the row's relative error. In units of its step, no square that counts underflows."""
-    width, unit = words.shape[1], np.float32(1) / step if step else np.float32(0)
-    norm, error = cast(0, np.float32), cast(0, np.float32)
-    for c in range(0, width, LANES):
-        at, left = t * width + c, width - c
-        given = load(words, at, left)
-        decoded = narrow(cast(get(levels, t, c), np.float32) * step, given)
-        if keeps:
-            decoded = where(from_bits(kept[c // LANES]), given, decoded)
-        store(words, at, left, decoded)
-        value = widen(given)
-        size, miss = value * unit, (widen(decoded) - value) * unit
-        norm, error = norm + size * size, error + miss * miss
-    missed = np.float64(total(error))
-    return float(np.sqrt(missed / total(norm)) if missed else 0)
-
-
-@by_dtype(
-    lambda word: [
-        *_GIVEN,
-        array("int64"),
-        array(word, 2, writable=True),
-        array("float64", writable=True),
-    ]
-)
-def replace_values(levels: Array, steps: Array, exact: Array, words: Array, errors: Array) -> None:
-    """Overwrite the given values with the decoded ones, except at the `exact` positions."""
-    tokens, width = words.shape
-    kept, listed = np.zeros(width // LANES + 1, np.int64), 0
-    for t in range(tokens):
-        step, before = _step(steps, tokens, t), listed
-        while listed < len(exact) and exact[listed] < (t + 1) * width:
-            c = exact[listed] - t * width
-            kept[c // LANES] |= 1 << c % LANES
-            listed += 1
-        if listed == before:
-            errors[t] = _replace_row(levels, t, step, kept, False, words)
-        else:
-            errors[t] = _replace_row(levels, t, step, kept, True, words)
-            kept[:] = 0

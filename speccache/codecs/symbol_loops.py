@@ -100,6 +100,37 @@ def place_rows(rows: Array, strip: int, places: Array) -> tuple[int, int]:
     return starts[256] if valid else -1, low_bytes
 
 
+@kernel(array("uint8", 2))
+def assign_slots(rows: Array) -> Array:
+    """For each token: the slots of the two deviations that it refers to, and one for its own.
+
+    Slot 0 holds zeros. A slot is reused after its last reference, so the few in use stay cached.
+    """
+    tokens = rows.shape[1] - 2
+    slots, last_uses = np.zeros((tokens, 3), np.int64), np.empty(tokens, np.int64)
+    for t in range(tokens):
+        last_uses[t] = t
+        last_uses[t - rows[DISTANCE, t + 2]] = t
+        last_uses[t - rows[DISTANCE + 1, t + 2]] = t
+    # A stack of the free slots, with the lowest on top.
+    free, top = np.empty(tokens, np.int64), tokens - 1
+    for t in range(tokens):
+        free[t] = tokens - t
+    for t in range(tokens):
+        near, far = t - rows[DISTANCE, t + 2], t - rows[DISTANCE + 1, t + 2]
+        slots[t, 0], slots[t, 1] = slots[near, 2], slots[far, 2]
+        if near < t and last_uses[near] == t:
+            top += 1
+            free[top] = slots[t, 0]
+        if far < t and far != near and last_uses[far] == t:
+            top += 1
+            free[top] = slots[t, 1]
+        slots[t, 2] = free[top]
+        if last_uses[t] > t:
+            top -= 1
+    return slots
+
+
 @kernel(array("int16", 2), array("uint8", writable=True))
 def classify_rows(codes: Array, classes: Array) -> None:
     """Choose how many low bits each row keeps apart, and the table that suits what is left."""
@@ -191,34 +222,42 @@ def pack_rows(
 
 @helper
 def _predict(
-    r: int, codes: Array, row: int, rows: Array, base: Array, work: Array, levels: Array
+    r: int,
+    codes: Array,
+    row: int,
+    rows: Array,
+    slots: Array,
+    base: Array,
+    work: Array,
+    levels: Array,
 ) -> None:
     """Turn a row of codes into row r of the matrix: the gains, the means or a token's levels.
 
-    `work` holds the gains, the means, zeros for a reference to no row, and the deviations.
+    `work` holds the gains, the means, and then the slots of the deviations.
     """
     width, multiplier = levels.shape[1], rows[MULTIPLIER, r]
     if r < 2:
         for c in range(0, width, LANES):
             put(work, r, c, get(work, r, c) + get(codes, row, c) * multiplier)
         return
-    near, far = rows[DISTANCE, r], rows[DISTANCE + 1, r]
-    one, two = r + 1 - near if near else 2, r + 1 - far if far else 2
+    one, two, own = slots[r - 2, 0] + 2, slots[r - 2, 1] + 2, slots[r - 2, 2] + 2
     u, v = np.int8(rows[WEIGHT, r]), np.int8(rows[WEIGHT + 1, r])
     for c in range(0, width, LANES):
         referred = get(work, one, c) * u + get(work, two, c) * v + 16 >> 5
         deviation = get(codes, row, c) * multiplier + referred
         prior = (get(work, 0, c) * get(base, r - 2, c) + 8 >> 4) + get(work, 1, c)
         put(levels, r - 2, c, deviation + prior)
-        put(work, r + 1, c, deviation)
+        put(work, own, c, deviation)
 
 
 @subroutine
-def _start(levels: Array, gain: int) -> Array:
+def _start(base: Array, gain: int) -> tuple[Array, Array]:
+    # Unlike numpy's arrays, numba's are aligned for vectors.
+    levels = np.empty(base.shape, np.int16)
     work = np.empty((len(levels) + 3, levels.shape[1]), np.int16)
     for c in range(levels.shape[1]):
         work[0, c], work[1, c], work[2, c] = gain, 0, 0
-    return work
+    return levels, work
 
 
 @helper
@@ -243,15 +282,16 @@ def _unpack_strips(
             symbol, rest = symbol >> bits, rest >> low
 
 
-_PREDICTION = (array("uint8", 2), INTEGER, array("int16", 2), array("int16", 2, writable=True))
+_PREDICTION = (array("uint8", 2), array("int64", 2), INTEGER, array("int16", 2))
 
 
 @kernel(array("int16", 2), *_PREDICTION)
-def predict_levels(codes: Array, rows: Array, gain: int, base: Array, levels: Array) -> None:
+def predict_levels(codes: Array, rows: Array, slots: Array, gain: int, base: Array) -> Array:
     """Give the levels that a reader will get from these codes."""
-    work = _start(levels, gain)
+    levels, work = _start(base, gain)
     for r in range(len(codes)):
-        _predict(r, codes, r, rows, base, work, levels)
+        _predict(r, codes, r, rows, slots, base, work, levels)
+    return levels
 
 
 @kernel(array("int64"), array("uint8"), INTEGER, array("uint8"), *_PREDICTION)
@@ -261,13 +301,13 @@ def unpack_levels(
     escapes_at: int,
     lows: Array,
     rows: Array,
+    slots: Array,
     gain: int,
     base: Array,
-    levels: Array,
-) -> bool:
-    """Return whether the escapes, which follow the symbols, were as many as those ask for."""
-    strip = levels.shape[1] >> 3
-    work = _start(levels, gain)
+) -> tuple[Array, bool]:
+    """Return the levels, and whether the escapes, which follow the symbols, fit those."""
+    strip = base.shape[1] >> 3
+    levels, work = _start(base, gain)
     row, low_at = np.empty((1, 8 * strip), np.int16), 0
     words, channels = symbols[:escapes_at].view(np.uint64), np.empty(8 * strip, np.int64)
     for r in range(len(places)):
@@ -291,14 +331,14 @@ def unpack_levels(
         low_at += low * strip
         for n in range(_find_escapes(words, places[r], bits, strip, channels)):
             if escapes_at >= len(symbols):
-                return False
+                return levels, False
             high = np.int64(np.int8(symbols[escapes_at]))
             if high == _LONG:
                 if escapes_at + 2 >= len(symbols):
-                    return False
+                    return levels, False
                 high = np.int64(symbols[escapes_at + 1] | symbols[escapes_at + 2] << 8)
                 escapes_at += 2
             escapes_at += 1
             row[0, channels[n]] += high + (1 << bits >> 1) << low
-        _predict(r, row, 0, rows, base, work, levels)
-    return escapes_at == len(symbols)
+        _predict(r, row, 0, rows, slots, base, work, levels)
+    return levels, escapes_at == len(symbols)

@@ -25,9 +25,12 @@ class InvalidValue:
 
 
 def find_invalid_value(
-    column: Column, values: NDArray[Any], vocab_size: int | None
+    column: Column, values: NDArray[Any], vocab_size: int | None, *, is_finite: bool = False
 ) -> InvalidValue | None:
-    """Check one sample's values in one column, given in their storage dtype."""
+    """Check one sample's values in one column, given in their storage dtype.
+
+    `is_finite` saves a pass over floats that are known to hold no NaN or Inf.
+    """
     field = column.field
     rows = values.reshape(len(values), -1)
     checks: list[tuple[str, NDArray[np.bool_] | None]] = []
@@ -35,7 +38,7 @@ def find_invalid_value(
         checks.append(("NaN or +Inf values", ~(rows < np.inf)))
         checks.append(("a top-k row that is not best first", rows[:, 1:] > rows[:, :-1]))
     elif field.kind == "float":
-        checks.append(("NaN or Inf values", _not_finite(field, rows)))
+        checks.append(("NaN or Inf values", None if is_finite else _not_finite(field, rows)))
         if field.name in HIDDEN_FIELDS:
             checks += _dead_rows(column, rows)
     elif field.kind == "bool":

@@ -1,10 +1,11 @@
 """Writing one shard under any codec but `raw`: chunks are encoded in threads, written in order."""
 
 import itertools
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +16,7 @@ from speccache.errors import CaptureError
 from speccache.format import arrow
 from speccache.format.codec import RowError
 from speccache.format.documents import Plan
-from speccache.format.hashing import Bytes, as_bytes, block_checksum
+from speccache.format.hashing import PIECE_TOKENS, Bytes, as_bytes, block_checksum, column_hashes
 from speccache.format.values import find_invalid_value
 from speccache.reporting import terms
 from speccache.threads import ThreadPool, when_done
@@ -37,6 +38,8 @@ class _EncodedChunk:
     errors: dict[str, RowError]
     #: The lossy columns that decode to a row which a whole sample may not be allowed to have.
     suspects: list[str]
+    #: Of the hidden columns, if the chunk is one of the pieces in which values are hashed.
+    hashes: dict[str, bytes]
 
 
 class CodedShardWriter(ShardWriter):
@@ -73,9 +76,20 @@ class CodedShardWriter(ShardWriter):
             old[part] if data is None else _EncodedBlock(data)
             for part, data in enumerate(encoded.blocks)
         ]
-        lossy = (column for column in self._columns if column.name in encoded.errors)
-        suspects = [c.name for c in lossy if find_invalid_value(c, rows[c.name], None)]
-        return _EncodedChunk(blocks, encoded.errors, suspects)
+        suspects = []
+        for column in self._columns:
+            if error := encoded.errors.get(column.name):
+                # The host measures an error on the decoded values, so NaN or Inf would show in it.
+                is_finite = start not in sample.quantised and math.isfinite(error.max)
+                if find_invalid_value(column, rows[column.name], None, is_finite=is_finite):
+                    suspects.append(column.name)
+        # While the rows are in the CPU's cache.
+        is_piece = not start % PIECE_TOKENS and stop == min(
+            start + PIECE_TOKENS, len(sample.prompt)
+        )
+        unhashed = (c for c in self._columns if c.hidden and c.name not in sample.hashes)
+        hashes = {c.name: column_hashes(c, rows[c.name]) for c in unhashed} if is_piece else {}
+        return _EncodedChunk(blocks, encoded.errors, suspects, hashes)
 
     def _read_back(self, block: _EncodedBlock) -> bytes:
         with self._blocks_lock:
@@ -91,7 +105,11 @@ class CodedShardWriter(ShardWriter):
 
     def _hash(self, sample: Sample, futures: Sequence[Future[_EncodedChunk]]) -> Append:
         chunks = [future.result() for future in futures]
-        return partial(self._append, sample, self._hash_columns(sample), chunks)
+        hashes = dict(sample.hashes)
+        if all(chunk.hashes for chunk in chunks):
+            hashes |= {name: b"".join(c.hashes[name] for c in chunks) for name in chunks[0].hashes}
+        hashes = self._hash_columns(replace(sample, hashes=hashes))
+        return partial(self._append, sample, hashes, chunks)
 
     def _append(
         self, sample: Sample, hashes: Mapping[str, bytes], chunks: Sequence[_EncodedChunk]

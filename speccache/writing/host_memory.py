@@ -83,7 +83,7 @@ class HostMemory:
         if pin is not None:
             # torch would round it up anyway.
             self.capacity = _power_of_two(self.capacity)
-        self._buffer = pin(self.capacity) if pin else np.empty(self.capacity, np.uint8)
+        self._buffer = pin(self.capacity) if pin else _empty_aligned(self.capacity)
         self._is_pinned, self._lent = pin is not None, []
 
     def _find_gap(self, size: int) -> int | None:
@@ -97,6 +97,12 @@ class HostMemory:
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _empty_aligned(size: int) -> Buffer:
+    """numpy aligns to 16 bytes only, so every other vector would span two cache lines."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
 def _power_of_two(size: int) -> int:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import speccache
 from spec import reference_reader
 from speccache import Field, Prompt
-from speccache.codecs import compact_v1, hidden
+from speccache.codecs import compact_v1, hidden, symbol_loops
 from speccache.codecs.sections import BlockError, pack
 from speccache.format.values import to_float32
 from speccache.reading.tensors import to_storage_dtype
@@ -183,3 +183,16 @@ def test_a_block_that_asks_for_what_it_lacks_is_refused(distance, escapes, state
     hidden.parse("compact", field_of(32), 1, block(0, bytes(32), 32), None)
     with pytest.raises(BlockError, match=cause):
         hidden.parse("compact", field_of(32), 1, block(distance, escapes, stated), None)
+
+
+@pytest.mark.parametrize("reach", [1, 3, 255])
+def test_a_slot_is_reused_only_after_its_last_reference(reach):
+    random, tokens = np.random.default_rng(reach), 256
+    rows = np.zeros((symbol_loops.PLANES, tokens + 2), np.uint8)
+    distances = rows[symbol_loops.DISTANCE : symbol_loops.WEIGHT, 2:]
+    distances[...] = random.integers(np.minimum(np.arange(tokens), reach) + 1, size=(2, tokens))
+    held = {0: None}
+    for t, (one, two, own) in enumerate(symbol_loops.assign_slots(rows).tolist()):
+        assert [held[one], held[two]] == [t - d if d else None for d in distances[:, t].tolist()]
+        held[own] = t
+    assert held[0] is None and max(held) <= reach + 1
