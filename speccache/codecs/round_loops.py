@@ -211,7 +211,8 @@ def round_rows(
     levels are the decoded ones, and the values are replaced as by `replace_values`.
     """
     (tokens, width), most = words.shape, np.float32(most_value)
-    levels, sums = np.empty(base.shape, np.int16), np.zeros((3, base.shape[1]), np.int32)
+    levels: Array = np.empty(base.shape, np.int16)
+    sums = np.zeros((3, base.shape[1]), np.int32)
     kept, exact, count = np.empty(-(-width // LANES), np.int64), np.empty(words.size, np.int32), 0
     for t in range(tokens):
         bits = np.int32(

@@ -253,7 +253,7 @@ def _predict(
 @subroutine
 def _start(base: Array, gain: int) -> tuple[Array, Array]:
     # Unlike numpy's arrays, numba's are aligned for vectors.
-    levels = np.empty(base.shape, np.int16)
+    levels: Array = np.empty(base.shape, np.int16)
     work = np.empty((len(levels) + 3, levels.shape[1]), np.int16)
     for c in range(levels.shape[1]):
         work[0, c], work[1, c], work[2, c] = gain, 0, 0
