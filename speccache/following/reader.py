@@ -112,7 +112,13 @@ def open_followed(
         watch.wait(lambda: bool(opened) or try_to_open(), lambda: awaited)
     except DamagedFileError as error:
         raise folder.damage_error(store, error) from None
-    return opened[0]
+    cache, state = opened[0]
+    if isinstance(cache, FollowedCache) and not cache.plan.has_window:
+        # A trainer that may not write only waits longer for its first batch.
+        with contextlib.suppress(OSError):
+            if not store.exists(paths.FOLLOWED):
+                store.overwrite(paths.FOLLOWED, b"")
+    return cache, state
 
 
 class FollowedCache(Cache):

@@ -19,6 +19,8 @@ WITHDRAWN = "runs/repair/manifest.json"
 SET_ASIDE = "runs/damaged"
 #: Under --window: a summary of each shard that has ever been captured.
 SUMMARIES = "window"
+#: Asks a capture without a window to write its shards in the order of its followers.
+FOLLOWED = "runs/followed"
 WINDOW = "runs/window"
 WINDOW_STATE = "runs/window/state.json"
 FOLLOWERS = "runs/window/followers"

@@ -101,6 +101,7 @@ def has_window(store: Store) -> bool:
     try:
         return read_plan(store).has_window
     except DamagedFileError:
+        require_present(store)
         return False
 
 

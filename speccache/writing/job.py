@@ -77,8 +77,6 @@ class Job:
     #: Whether the caller has verified the values of the shards that are already published.
     shards_verified: bool = False
     window: Window | None = None
-    #: Whether to write the shards in the order in which a follower reads them.
-    for_followers: bool = False
     #: Whether the ranks' forwards wait for each other.
     lockstep: bool = False
     #: Set by `start`, if there is a window and it lacks a shard.
@@ -135,9 +133,16 @@ class Job:
     def own_shards(self, plan: Plan, missing: list[int]) -> list[int]:
         """Return this rank's part of the missing shards, in the order in which it writes them."""
         own = [number for number in missing if self._assignment.owner(number) == self.rank.number]
-        if self.for_followers and not self.rewrite:
-            own.sort(key=shard_positions(len(plan.shards), 0).item)
         return largest_first(plan, own) if self.lockstep and not self.rewrite else own
+
+    def in_turn(self, plan: Plan, own: list[int]) -> Iterator[int]:
+        """Yield the shards, and the rest in a follower's order as soon as one has come."""
+        for done, number in enumerate(own):
+            if not self.rewrite and self.store.exists(paths.FOLLOWED):
+                rest = sorted(own[done:], key=shard_positions(len(plan.shards), 0).item)
+                yield from self.own_shards(plan, rest)
+                return
+            yield number
 
     def note_published(self, number: int, size: int) -> None:
         if self._forecast is not None:

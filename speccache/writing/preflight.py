@@ -150,6 +150,7 @@ def _foreign_files(store: Store) -> list[str]:
     """List the files that a capture would not have left in a folder that has no plan."""
     patterns = {paths.PREPARED: paths.PREPARED_NAME, paths.RUNS: paths.RUN_NAME}
     known = HARMLESS | {paths.STAGING, paths.REPAIR, paths.SET_ASIDE, JOB_FOLDER, HASH_FOLDER}
+    known.add(paths.FOLLOWED)
     if store.exists(paths.WINDOW_STATE):
         known.add(paths.WINDOW)
         patterns[paths.SUMMARIES] = paths.SUMMARY_NAME

@@ -127,7 +127,6 @@ class Writer:
             rewrite=rewrite,
             shards_verified=shards_verified,
             window=None if window is None else Window(window, 1 if epochs is None else epochs),
-            for_followers=_command is not None,
             lockstep=_lockstep,
         )
         if _command is not None:
@@ -268,7 +267,7 @@ class Writer:
                         self._write_order.require_all_done()
                 self._write_order.then(partial(self._submit, self._pipeline.publish))
             if not self._job.windowed:
-                self._write_order.then(self._own_shards.popleft)
+                self._write_order.then(partial(self._own_shards.remove, number))
 
     def write(
         self,
@@ -338,7 +337,8 @@ class Writer:
     def _shards(self, on_idle: Callable[[], bool]) -> Iterator[int | None]:
         """Yield the shards to write, and None before a wait for a window."""
         if (windowed := self._job.windowed) is None:
-            yield from list(self._own_shards)
+            with self._explaining():
+                yield from self._job.in_turn(self.plan, list(self._own_shards))
             return
         if self.needs_head:
             raise UsageError("With a window, call write_head before batches().")

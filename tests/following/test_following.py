@@ -1,9 +1,11 @@
 """Reading a capture while it runs, with and without a window."""
 
 import itertools
+import json
 import logging
 import pickle
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 import speccache
 from speccache import Dataset, IncompleteCacheError, Loader, UsageError
 from speccache_peers.trainers.data import DataOptions
+from tests.following import reference
 from tests.following.toy import (
     FIELDS,
     SHARD,
@@ -88,6 +91,21 @@ def test_a_state_and_the_order_survive_the_end_of_the_capture(whole, stopped):
     late.load_state_dict(early.state_dict())
     expected = read_epochs(Loader(Dataset(whole.folder), 3, shuffle_shards=64))
     assert_same_batches(head + read_epochs(late), expected)
+
+
+def test_a_capture_turns_to_the_order_of_a_follower_that_comes(whole, stopped):
+    count, stopped.computed = len(Dataset(whole.folder).manifest.shards), Counter()
+    done = sorted(int(path.stem) for path in stopped.folder.glob("shards/*"))
+    assert done == list(range(len(done)))
+    Dataset(stopped.folder, follow=True)
+    stopped.write()
+    sizes = [
+        shard["samples"]
+        for shard in json.loads((stopped.folder / "plan.json").read_text())["shards"]
+    ]
+    shards = [number for number, size in enumerate(sizes) for _ in range(size)]
+    written = dict.fromkeys(shards[int(name[1:])] for name in stopped.computed)
+    assert list(written) == [n for n in reference.shard_order(count, 0) if n not in done]
 
 
 def test_a_stopped_capture_is_named_with_its_cause(stopped, caplog):

@@ -164,8 +164,8 @@ def test_streaming_holds_two_layers_and_reads_each_once_per_block(
             limit=limit,
             stream_layers=True,
         )
-        # Four trials, then the samples; the first layer is fetched for a block that never comes.
-        assert loads == [0, 1, 2, 3] * 5 + [0]
+        # Six trials, then the samples; the first layer is fetched for a block that never comes.
+        assert loads == [0, 1, 2, 3] * 7 + [0]
     assert max(held) == 2
 
 

@@ -92,12 +92,11 @@ def test_a_passing_lack_of_memory_costs_no_sample(tmp_path, model, monkeypatch):
 
 
 def test_a_lasting_lack_of_memory_stops_the_run_and_it_resumes(tmp_path, model, monkeypatch):
-    # Of two shards, a capture writes the second first.
-    job = job_for(tmp_path, model, [*[10] * (out_of_memory.MAX_REJECTS + 1), 200])
+    job = job_for(tmp_path, model, [200, *[10] * (out_of_memory.MAX_REJECTS + 1)])
     job["shard_tokens"] = 200
     speccache.capture(out=tmp_path / "roomy", **job)
     with monkeypatch.context() as patch:
-        exhaust(patch, lambda ids: 5 <= ids[0, 0] < 14)
+        exhaust(patch, lambda ids: 5 < ids[0, 0] < 16)
         with pytest.raises(speccache.CaptureError, match="ran out of memory"):
             speccache.capture(out=tmp_path / "cache", **job)
     assert len(list(tmp_path.glob("cache/shards/*"))) == 1

@@ -213,7 +213,7 @@ def test_the_share_of_cut_answers_is_reported(job, expected, cache, tmp_path, mo
     (cache / "manifest.json").unlink()
     assert text in run("inspect", cache).stdout
     # Each row is a shard, so the first and the last are q0 and q8.
-    monkeypatch.setattr("speccache.checks.cut_answers._MOST_SHARDS", 2)
+    monkeypatch.setattr("speccache.checks.records._MOST_SHARDS", 2)
     ends = [expected[name][1][-1] for name in expected if name[:2] in ("q0", "q8")]
     found = speccache.inspect(cache)["cut_answers"]
     assert (found["cut"], found["answers"], found["sampled"]) == (4 - ends.count(END), 4, True)
