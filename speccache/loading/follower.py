@@ -172,6 +172,8 @@ class Follower:
             lacking = [n for n in self._shards(self._wanted) if n not in self._found]
             return f"shard {lacking[0]}" if lacking else "the next shards"
 
+        warn_at = time.monotonic() + LONG_PAUSE_SECONDS
+
         def on_alive(state: WindowState) -> None:
             nonlocal warn_at
             self._require_room(state)
@@ -182,7 +184,6 @@ class Follower:
                     "Waiting for %s. %s", awaited(), describe_pause(store, state, trainers)
                 )
 
-        warn_at = time.monotonic() + LONG_PAUSE_SECONDS
         self._claim()
         self._is_waiting = True
         self._woken.set()

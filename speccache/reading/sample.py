@@ -23,7 +23,7 @@ from speccache.storage import File, LocalFile
 
 if TYPE_CHECKING:
     from speccache.codecs.device import CodeRows
-    from speccache.codecs.hidden import ParsedChunk
+    from speccache.codecs.stages import ParsedChunk
 
     #: Under `compact`, a chunk's latest column by its name. The next may be predicted from it.
     Known = dict[str, ParsedChunk]

@@ -153,6 +153,7 @@ class _RepairJob:
             if not self._result.damage:
                 self._result.digest = self._result.original_digest = report.original_digest()
             else:
+                folder.require_present(store)  # An outage looks like damage too.
                 self._log.start()
                 store.remove_abandoned()
                 offered = (b.plans.keys() & report.expected.plans for b in backups if b.manifest)
