@@ -16,9 +16,11 @@ from speccache.codecs.vectors import (
     LANES,
     add_pairs,
     cast,
+    deinterleave,
     from_bits,
     get,
     helper,
+    interleave,
     largest,
     load,
     maximum,
@@ -94,7 +96,7 @@ def _scale(words: Array, t: int) -> float:
     for start in range(0, width, 512 * LANES):
         sums = cast(0, np.uint32)
         for c in range(start, min(start + 512 * LANES, width), LANES):
-            value = widen(load(words, t * width + c, width - c)) * inverse
+            value = widen(deinterleave(load(words, t * width + c, width - c))) * inverse
             square = value * value
             sums += view(where(square < MOST_SQUARE, square, 0) + 2.0**23, np.uint32) & 0x7FFFFF
         squares += total(cast(sums, np.int64))
@@ -149,15 +151,15 @@ def _replace_row(levels: Array, t: int, step: Any, kept: Array, keeps: bool, wor
     for c in range(0, width, LANES):
         at, left = t * width + c, width - c
         given = load(words, at, left)
-        decoded = narrow(cast(get(levels, t, c), np.float32) * step, given)
+        decoded = narrow(cast(deinterleave(get(levels, t, c)), np.float32) * step, given)
         if keeps:
-            decoded = where(from_bits(kept[c // LANES]), given, decoded)
-        store(words, at, left, decoded)
-        value = widen(given)
+            decoded = deinterleave(where(from_bits(kept[c // LANES]), given, interleave(decoded)))
+        store(words, at, left, interleave(decoded))
+        value = widen(deinterleave(given))
         size, miss = value * unit, (widen(decoded) - value) * unit
         norm, error = norm + size * size, error + miss * miss
-    missed = np.float64(total(error))
-    return float(np.sqrt(missed / total(norm)) if missed else 0)
+    missed = np.float64(total(interleave(error)))
+    return float(np.sqrt(missed / total(interleave(norm))) if missed else 0)
 
 
 @helper
@@ -222,9 +224,9 @@ def round_rows(
         inverse = np.float32(1) / step if step else np.float32(0)
         put(levels, t, levels.shape[1] - LANES, cast(0, np.int16))
         for c in range(0, width, LANES):
-            value = widen(load(words, t * width + c, width - c)) * inverse
+            value = widen(deinterleave(load(words, t * width + c, width - c))) * inverse
             # This sum rounds to an integer, which its lowest bits then hold.
-            put(levels, t, c, view(value + 1.5 * 2**23, np.int32))
+            put(levels, t, c, interleave(cast(view(value + 1.5 * 2**23, np.int32), np.int16)))
         low, high = _extremes(words, t)
         peak = max(low & 0x7FFF, high & 0x7FFF)
         spread = _from_high_bits(high) - _from_high_bits(low)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from speccache.codecs.compiling import INTEGER, array
-from speccache.codecs.vectors import LANES, cast, get, helper, load, store
+from speccache.codecs.vectors import LANES, cast, deinterleave, get, helper, interleave, load, store
 from speccache.codecs.words import by_dtype, narrow
 
 Array = NDArray[Any]
@@ -30,5 +30,5 @@ def scale_levels(levels: Array, steps: Array, first: int, out: Array) -> None:
     for t in range(first, first + len(out)):
         step, start = _step(steps, tokens, t), (t - first) * (out.strides[0] // out.itemsize)
         for c in range(0, width, LANES):
-            values = cast(get(levels, t, c), np.float32) * step
-            store(out, start + c, width - c, narrow(values, like))
+            values = cast(deinterleave(get(levels, t, c)), np.float32) * step
+            store(out, start + c, width - c, interleave(narrow(values, like)))

@@ -251,6 +251,36 @@ def two_products(typing: Any, one: Any, other: Any, two: Any, another: Any) -> A
     return _Vector(types.int32)(one, other, two, another), build
 
 
+@_intrinsic
+def deinterleave(typing: Any, vector: Any) -> Any:
+    """Put the even lanes first. Widening 16-bit lanes then takes only shifts, and no shuffle."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if vector.dtype.bitwidth != 16:
+            return _lanes(builder, values[0], [*range(0, LANES, 2), *range(1, LANES, 2)])
+        half, wide = (ir.VectorType(ir.IntType(32), count) for count in (LANES // 2, LANES))
+        even = builder.bitcast(values[0], half)
+        both = builder.shuffle_vector(even, builder.lshr(even, half(16)), wide(list(range(LANES))))
+        return builder.trunc(both, values[0].type)
+
+    return vector(vector), build
+
+
+@_intrinsic
+def interleave(typing: Any, vector: Any) -> Any:
+    """Undo `deinterleave`."""
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        half = LANES // 2
+        if vector.dtype.bitwidth != 16:
+            return _lanes(builder, values[0], (n // 2 + n % 2 * half for n in range(LANES)))
+        wide = builder.zext(values[0], ir.VectorType(ir.IntType(32), LANES))
+        even, odd = (_lanes(builder, wide, range(n, n + half)) for n in (0, half))
+        return builder.bitcast(builder.or_(even, builder.shl(odd, odd.type(16))), values[0].type)
+
+    return vector(vector), build
+
+
 def _add_to_half(builder: Any, sums: Any, half: Any) -> Any:
     padded = builder.shuffle_vector(half, half.type(None), sums.type(list(range(LANES))))
     return builder.add(sums, padded)
