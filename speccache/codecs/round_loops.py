@@ -25,6 +25,7 @@ from speccache.codecs.vectors import (
     load,
     maximum,
     minimum,
+    prefetch,
     put,
     smallest,
     store,
@@ -150,6 +151,7 @@ def _replace_row(levels: Array, t: int, step: Any, kept: Array, keeps: bool, wor
     norm, error = cast(0, np.float32), cast(0, np.float32)
     for c in range(0, width, LANES):
         at, left = t * width + c, width - c
+        prefetch(words, at + width)
         given = load(words, at, left)
         decoded = narrow(cast(deinterleave(get(levels, t, c)), np.float32) * step, given)
         if keeps:
@@ -225,6 +227,8 @@ def round_rows(
         put(levels, t, levels.shape[1] - LANES, cast(0, np.int16))
         for c in range(0, width, LANES):
             value = widen(deinterleave(load(words, t * width + c, width - c))) * inverse
+            prefetch(base, t * levels.shape[1] + c)
+            prefetch(levels, (t + 1) * levels.shape[1] + c)
             # This sum rounds to an integer, which its lowest bits then hold.
             put(levels, t, c, interleave(cast(view(value + 1.5 * 2**23, np.int32), np.int16)))
         low, high = _extremes(words, t)

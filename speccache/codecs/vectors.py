@@ -154,6 +154,25 @@ def store(typing: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     return types.none(array, at, count, vector), build
 
 
+@_intrinsic
+def prefetch(typing: Any, array: Any, at: Any) -> Any:
+    """Start to bring an element into the L2 cache. One outside the array does no harm.
+
+    The processor's own prefetcher stops at the end of each page, which a wide row crosses.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        pointer = builder.gep(data, [context.cast(builder, values[1], at, types.intp)])
+        number = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.bitcast(pointer, cgutils.voidptr_t), *map(number, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return types.none(array, at), build
+
+
 @helper
 def get(array: Any, row: int, column: int) -> Any:
     """Read a whole vector from a contiguous matrix. In a loop, that is much faster than `load`."""
