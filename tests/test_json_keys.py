@@ -19,7 +19,10 @@ KEYS = {
         "shards_done window"
     ),
     "capture": f"{CACHE} dry_run settings unchecked_resumed_shards time",
-    "validate": "bytes complete digest fit has_window judgements path problems remedy samples valid warnings",
+    "validate": (
+        "bytes complete digest fit has_window judgements path problems remedy samples valid "
+        "warnings"
+    ),
     "inspect": f"{CACHE} repeats",
     "inspect --sample": f"{CACHE} repeats sample",
     "convert": f"{CACHE} dry_run from to",

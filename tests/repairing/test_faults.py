@@ -152,7 +152,8 @@ def test_a_signal_in_a_forward_keeps_what_was_published(cache, tmp_path, engine,
 
     def signalled(self, batch):
         if batch[0].id == "s4":
-            while not (folder / SHARDS[1]).exists():
+            # Shards are published side by side, so the second may come first.
+            while not all((folder / shard).exists() for shard in SHARDS[:2]):
                 os.sched_yield()
             signal.raise_signal(sent)
         return forward(self, batch)
