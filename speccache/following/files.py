@@ -6,7 +6,14 @@ from numpy.typing import NDArray
 
 from speccache.errors import DamagedFileError
 from speccache.format import paths
-from speccache.format.documents import AnyDocument, Manifest, Plan, PlanSummary, ShardEntry
+from speccache.format.documents import (
+    AnyDocument,
+    HeadDocument,
+    Manifest,
+    Plan,
+    PlanSummary,
+    ShardEntry,
+)
 from speccache.format.following import (
     PLANNED_SCHEMA,
     FollowerState,
@@ -15,7 +22,6 @@ from speccache.format.following import (
     ShardSummary,
     WindowState,
 )
-from speccache.format.hashing import checksum
 from speccache.reading import folder
 from speccache.reading.index import parse_index
 from speccache.storage import Store
@@ -27,15 +33,12 @@ _READ_ATTEMPTS = 8
 def read_planned_files(store: Store, plan: Plan) -> dict[str, bytes]:
     """Return the planned index and the attachments, by the paths that they have in the end."""
     entries = folder.read_document(store, paths.planned_files(plan.id), PlannedFiles).files
-    files = {}
-    for entry in entries:
-        path = paths.prepared_attachment(plan.id, entry.path)
-        with store.open(path) as file:
-            file.require_size(entry.bytes)
-            files[entry.path] = data = file.read(0, file.size)
-        if checksum(data) != entry.checksum:
-            raise DamagedFileError(path, "fails its checksum")
-    return files
+    return {
+        entry.path: folder.read_verified(
+            store, paths.prepared_attachment(plan.id, entry.path), entry
+        )
+        for entry in entries
+    }
 
 
 def parse_planned_index(files: dict[str, bytes], plan: Plan) -> pa.Table:
@@ -56,7 +59,7 @@ def first_samples(plan: Plan) -> NDArray[np.int64]:
 
 def planned_manifest(store: Store, plan: Plan) -> Manifest:
     """Describe the cache that a plan will make. The plan's id stands in for the digest."""
-    head = folder.read_head_document(store) if plan.has_head else None
+    head = folder.read_document(store, paths.HEAD, HeadDocument) if plan.has_head else None
     shards = (
         ShardEntry(
             path=paths.shard(number),

@@ -49,8 +49,7 @@ class ShardEpochs:
     def count_steps(self, epoch: int, world_size: int) -> int:
         """Of a running capture by its plan alone, so that the count does not depend on the time."""
         if self._counted is None or self._counted[0] != (epoch, world_size):
-            schedule = replace(self._schedule(epoch, world_size), spans=self._planned_spans)
-            steps = schedule.steps(self._known(epoch), Position(), 0)
+            steps = self._planned_steps(epoch, Position(), world_size)
             self._counted = (epoch, world_size), sum(1 for _ in steps)
         return self._counted[1]
 
@@ -106,8 +105,11 @@ class ShardEpochs:
 
     def has_ended(self, epoch: int, position: Position, world_size: int) -> bool:
         """Whether no step is left. With `drop_last` that can be so before the last group."""
+        return next(self._planned_steps(epoch, position, world_size), None) is None
+
+    def _planned_steps(self, epoch: int, start: Position, world_size: int) -> Steps:
         schedule = replace(self._schedule(epoch, world_size), spans=self._planned_spans)
-        return next(schedule.steps(self._known(epoch), position, 0), None) is None
+        return schedule.steps(self._known(epoch), start, 0)
 
     def _follower_file(self, cache: FollowedCache, rank: Rank) -> FollowerFile:
         return FollowerFile.of(cache, str(self.caches.datasets[0]._trainer), rank)

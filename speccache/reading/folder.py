@@ -18,7 +18,6 @@ from speccache.errors import (
 from speccache.format import paths
 from speccache.format.documents import (
     AnyDocument,
-    HeadDocument,
     Manifest,
     Plan,
     is_ours,
@@ -52,10 +51,6 @@ def read_plan(store: Store, path: str = paths.PLAN) -> Plan:
     plan = read_document(store, path, Plan)
     require_known_codec(plan.codec, path)
     return plan
-
-
-def read_head_document(store: Store) -> HeadDocument:
-    return read_document(store, paths.HEAD, HeadDocument)
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -112,6 +107,11 @@ def read_listed(
     entry = listed_entry(manifest, path)
     if entry.bytes > limit:
         raise DamagedFileError(path, f"has {entry.bytes:,} bytes; the limit is {limit:,}")
+    return read_verified(store, path, entry)
+
+
+def read_verified(store: Store, path: str, entry: FileEntry) -> bytes:
+    """Return the file at `path`, which must have the entry's size and checksum."""
     with store.open(path) as file:
         file.require_size(entry.bytes)
         data = file.read(0, file.size)

@@ -387,14 +387,14 @@ class Job:
         self._forecast = Forecast(plan, self.planner.recipe.head_bytes, self.max_bytes)
         if not self.store.exists(paths.MANIFEST):
             # The manifest will read these again: keeping them would hold every record in memory.
-            limit, done = self.new_limit(), folder.published_shards(self.store)
+            limit = self.new_limit()
             if plan.has_window:  # A capture that still runs may evict any of them.
                 for number, size in folder.shard_sizes(self.store).items():
                     self._forecast.add(number, size)
-            for description in finish.read_published(
-                self.store, plan, () if plan.has_window else done, limit
-            ):
-                self._forecast.add(description.header.number, description.entry.bytes)
+            else:
+                done = folder.published_shards(self.store)
+                for description in finish.read_published(self.store, plan, done, limit):
+                    self._forecast.add(description.header.number, description.entry.bytes)
             stop_if_hopeless(limit, plan)
             if plan.has_head and self._has_head():
                 head = folder.read_document(self.store, paths.HEAD, HeadDocument)

@@ -74,3 +74,22 @@ def row_errors(given, decoded):
 
 def shard_bytes(folder):
     return sum(shard.bytes for shard in speccache.Dataset(folder).manifest.shards)
+
+
+def extreme_states(random, shape, dtype):
+    """Rows of three kinds, drawn from those at which an encoder's arithmetic can go wrong."""
+    width, limits = shape[-1], torch.finfo(getattr(torch, dtype))
+    rows, kinds = random.normal(size=shape), random.integers(8, size=3)
+    for row in rows.reshape(-1, width):
+        sparse = random.random(width) < 0.1
+        row[:] = [
+            row,
+            row * 0,
+            row * 10.0 ** random.uniform(-44, 38),
+            np.where(sparse, row * 10.0 ** random.uniform(-44, 38, width), row),
+            np.where(sparse, row, 0),
+            row + 1000 * (np.arange(width) == 0),
+            np.where(sparse, limits.max, row * limits.max / 8),
+            np.round(row) * limits.smallest_normal * limits.eps,
+        ][random.choice(kinds)]
+    return torch.from_numpy(rows).clamp(limits.min, limits.max).to(getattr(torch, dtype))

@@ -13,7 +13,7 @@ from speccache.codecs.quantising import QuantisedForward, has_device_stage
 from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.reading.tensors import to_storage_dtype
-from tests.codecs.helpers import states
+from tests.codecs.helpers import extreme_states, states
 from tests.support.caches import hidden
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -82,24 +82,11 @@ def test_the_device_gives_the_hosts_bytes(device, codec, dtype, width, columns):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_extreme_values_give_the_hosts_bytes(device, dtype):
-    random, limits = np.random.default_rng(0), torch.finfo(getattr(torch, dtype))
+    random = np.random.default_rng(0)
     stayed = []
     for width, codec in itertools.product([1, 2, 9, 65, 130], CODECS):
         lengths = random.choice([1, 2, 9, 40], 3).tolist()
-        rows, kinds = random.normal(size=(2, sum(lengths), width)), random.integers(8, size=3)
-        for row in rows.reshape(-1, width):
-            sparse = random.random(width) < 0.1
-            row[:] = [
-                row,
-                row * 0,
-                row * 10.0 ** random.uniform(-44, 38),
-                np.where(sparse, row * 10.0 ** random.uniform(-44, 38, width), row),
-                np.where(sparse, row, 0),
-                row + 1000 * (np.arange(width) == 0),
-                np.where(sparse, limits.max, row * limits.max / 8),
-                np.round(row) * limits.smallest_normal * limits.eps,
-            ][random.choice(kinds)]
-        given = torch.from_numpy(rows).clamp(limits.min, limits.max).to(getattr(torch, dtype))
+        given = extreme_states(random, (2, sum(lengths), width), dtype)
         stayed += require_equal(codec, given, lengths, device)
     assert 0.2 < np.mean(stayed) < 1
 
