@@ -86,6 +86,7 @@ class WindowState(Document):
     captured_up_to: Count = Field(description="The position of the next shard that is lacking.")
     waits_for: tuple[TrainerName, ...] = Field(description="While paused: the trainers behind.")
     too_small_for: dict[TrainerName, Count] = Field(description="The window that each one needs.")
+    stopping: tuple[str, ...] = Field(description="An earlier run's processes, which must stop.")
     tasks: dict[str, tuple[tuple[Count, Count], ...]] = Field(
         description="For each capturing process, the shards to write, each after a serial number."
     )

@@ -249,6 +249,8 @@ def test_a_takeover_also_stops_ranks_that_never_had_a_shard(ended):
     try:
         state = ended.folder / "runs/window/state.json"
         wait_for(lambda: len(json.loads(state.read_text())["tasks"]) == 2)
+        # A capture that is taken over while it fills the window has a successor that ends at once.
+        wait_for_pause(ended.folder)
         with ended.running():
             wait_for(lambda: all(process.exitcode for process in first.processes))
             wait_for_pause(ended.folder)

@@ -72,6 +72,7 @@ class Coordinator:
         # Whoever starts an ended capture again has a trainer in mind that has yet to report.
         earlier = self._earlier
         self._has_heard = not earlier or earlier.state == "capturing" or bool(earlier.waits_for)
+        self._earlier_workers = (*earlier.tasks, *earlier.stopping) if earlier else ()
         self._has_head = not plan.has_head
         self._saved = self._paused_since = time.monotonic()
         self._paused_at: object = None
@@ -90,7 +91,7 @@ class Coordinator:
         """Take over from an earlier capture, which stops if it still runs."""
         self._list_shards()
         self._save(self._describe("capturing", Decision(), []))
-        earlier = self._earlier.tasks if self._earlier and self._earlier.state != "ended" else {}
+        earlier = () if self._earlier and self._earlier.state == "ended" else self._earlier_workers
         if running := {worker for worker in earlier if not is_orphan(worker)}:
             self._reporter.note("Waiting until the earlier capture into this folder has stopped.")
             self._log.await_exit(running, self._beat)
@@ -101,7 +102,7 @@ class Coordinator:
 
     def add_worker(self, rank: int, worker: str) -> None:
         """Only one process counts for each rank, so a second job's are not drawn in."""
-        if not (self._earlier and worker in self._earlier.tasks):
+        if worker not in self._earlier_workers:
             self._workers.setdefault(rank, worker)
 
     def state(self) -> WindowState:
@@ -170,13 +171,15 @@ class Coordinator:
         self._tell_of_pause(state, trainers)
         return has_changed
 
-    def _require_session(self) -> None:
+    def _require_session(self, *others: str) -> None:
         found = files.read_window_state(self._store, self._plan.id)
-        if found is not None and found.session != self._session:
+        if found is not None and found.session not in (self._session, *others):
             raise taken_over(self._store)
 
     def _beat(self) -> None:
-        self._require_session()
+        assert self._earlier is not None
+        # The earlier coordinator may write once more before it sees this one.
+        self._require_session(self._earlier.session)
         self._save(self._describe("capturing", Decision(), []))
 
     def _save(self, state: WindowState) -> None:
@@ -230,8 +233,6 @@ class Coordinator:
     ) -> WindowState:
         active = self._policy.active(trainers) if phase == "paused" else []
         low = min((trainer.position for trainer in active), default=0)
-        # A process of the earlier capture stays listed until it is known to have stopped.
-        earlier = self._earlier.tasks if self._earlier and self._thread.ident is None else {}
         return WindowState(
             plan=self._plan.id,
             window_bytes=self._budget.window.bytes,
@@ -246,8 +247,9 @@ class Coordinator:
             captured_up_to=decision.captured_up_to,
             waits_for=tuple(trainer.name for trainer in active if trainer.position == low),
             too_small_for=decision.too_small_for,
-            tasks=dict.fromkeys(earlier, ())
-            | {
+            # They stay listed until they are known to have stopped.
+            stopping=self._earlier_workers if self._thread.ident is None else (),
+            tasks={
                 worker: tuple((serial, number) for number, serial in tasks.items())
                 for worker, tasks in self._tasks.items()
             },

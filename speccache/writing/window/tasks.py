@@ -82,7 +82,7 @@ class Tasks:
         self._state = state = self._read() or self._state
         if state is None:
             return
-        if self._session not in (None, state.session):
+        if self._session not in (None, state.session) or self._worker in state.stopping:
             raise taken_over(self._store)
         if self._worker in state.tasks:
             self._session = state.session
