@@ -91,8 +91,11 @@ def test_passing_faults_change_nothing(remote, local, on_request):
     counts = {operation: itertools.count(1) for operation in ("read", "info", "written")}
 
     def fail_now_and_then(operation, path, size=0):
+        # A connection begins with such a look-up, and its first request is not retried.
+        if operation == "info" and "shards/" not in path:
+            return
         number = next(counts[operation])
-        if number % {"read": 9, "info": 61, "written": 7}[operation] == 0:
+        if number % {"read": 9, "info": 5, "written": 7}[operation] == 0:
             if operation == "read" and number % 2:
                 return 1
             raise TimeoutError
@@ -102,7 +105,7 @@ def test_passing_faults_change_nothing(remote, local, on_request):
     assert published(remote) == files_of(local)
     for sample, expected in zip(Dataset(URL), Dataset(local), strict=True):
         assert_same_batch(sample, expected)
-    assert next(counts["read"]) > 18 and next(counts["written"]) > 7
+    assert next(counts["read"]) > 18 and next(counts["info"]) > 5 and next(counts["written"]) > 7
 
 
 @pytest.mark.parametrize("error", [TimeoutError, PermissionError])
