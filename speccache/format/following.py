@@ -85,6 +85,7 @@ class WindowState(Document):
     bytes_on_disk: Count
     captured_up_to: Count = Field(description="The position of the next shard that is lacking.")
     waits_for: tuple[TrainerName, ...] = Field(description="While paused: the trainers behind.")
+    expects_trainer: bool = Field(description="It was started again, and no trainer has come yet.")
     too_small_for: dict[TrainerName, Count] = Field(description="The window that each one needs.")
     stopping: tuple[str, ...] = Field(description="An earlier run's processes, which must stop.")
     tasks: dict[str, tuple[tuple[Count, Count], ...]] = Field(

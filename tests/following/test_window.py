@@ -28,7 +28,15 @@ from tests.following.toy import (
     watching_the_disk,
     window_of,
 )
-from tests.support.caches import files_of, flip_bit, make_head, make_values, reseal, same_bits
+from tests.support.caches import (
+    Crash,
+    files_of,
+    flip_bit,
+    make_head,
+    make_values,
+    reseal,
+    same_bits,
+)
 from tests.support.commands import run, run_json
 
 
@@ -249,8 +257,6 @@ def test_a_takeover_also_stops_ranks_that_never_had_a_shard(ended):
     try:
         state = ended.folder / "runs/window/state.json"
         wait_for(lambda: len(json.loads(state.read_text())["tasks"]) == 2)
-        # A capture that is taken over while it fills the window has a successor that ends at once.
-        wait_for_pause(ended.folder)
         with ended.running():
             wait_for(lambda: all(process.exitcode for process in first.processes))
             wait_for_pause(ended.folder)
@@ -258,6 +264,21 @@ def test_a_takeover_also_stops_ranks_that_never_had_a_shard(ended):
     finally:
         errors = first.close()
     assert ["goes on in place of this one" in error for error in errors] == [True, True]
+
+
+def test_a_rerun_that_dies_before_any_trainer_comes_is_resumed_and_waits_for_one(whole, ended):
+    def crash():
+        raise Crash
+
+    for shard in list((ended.folder / "shards").iterdir()):  # Or the window may be full already.
+        shard.unlink()
+    with pytest.raises(Crash):
+        ended.write(crash)
+    assert json.loads((ended.folder / "runs/window/state.json").read_text())["state"] == "capturing"
+    with ended.running():
+        wait_for_pause(ended.folder)
+        loader = follow(ended)
+        assert_same_batches(read_epochs(loader), expected(whole, loader))
 
 
 def test_a_trainer_says_that_the_capture_has_ended(whole, ended):

@@ -71,7 +71,9 @@ class Coordinator:
         self._first_stamps = store.stamps(paths.FOLLOWERS, paths.FOLLOWER_NAME)
         # Whoever starts an ended capture again has a trainer in mind that has yet to report.
         earlier = self._earlier
-        self._has_heard = not earlier or earlier.state == "capturing" or bool(earlier.waits_for)
+        self._has_heard = not earlier or not (
+            earlier.state in ("ended", "complete") or earlier.expects_trainer
+        )
         self._earlier_workers = (*earlier.tasks, *earlier.stopping) if earlier else ()
         self._has_head = not plan.has_head
         self._saved = self._paused_since = time.monotonic()
@@ -246,6 +248,7 @@ class Coordinator:
             bytes_on_disk=sum(self._on_disk.values()),
             captured_up_to=decision.captured_up_to,
             waits_for=tuple(trainer.name for trainer in active if trainer.position == low),
+            expects_trainer=not self._has_heard,
             too_small_for=decision.too_small_for,
             # They stay listed until they are known to have stopped.
             stopping=self._earlier_workers if self._thread.ident is None else (),
