@@ -11,8 +11,8 @@ from speccache.format.documents import (
     HeadDocument,
     Manifest,
     Plan,
-    PlanSummary,
     ShardEntry,
+    summarize_plan,
 )
 from speccache.format.following import (
     PLANNED_SCHEMA,
@@ -80,7 +80,7 @@ def planned_manifest(store: Store, plan: Plan) -> Manifest:
         target=plan.target,
         tokenizer=plan.tokenizer,
         head=head.head if head else None,
-        plans=(PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin),),
+        plans=(summarize_plan(plan),),
         files=(head.weights,) if head else (),
         shards=tuple(shards),
     )

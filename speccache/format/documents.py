@@ -81,6 +81,11 @@ class PlanSummary(Model):
     origin: dict[str, str] = Field(description="Names and paths, for people. Not compared.")
 
 
+def summarize_plan(plan: PlanSummary) -> PlanSummary:
+    """Keep only the members that a manifest lists for a plan."""
+    return PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin)
+
+
 class Plan(PlanSummary, Document):
     """plan.json: what a capture will write, fixed before its first forward."""
 

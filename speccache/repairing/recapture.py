@@ -13,7 +13,7 @@ from speccache.capturing.settings import CaptureSettings
 from speccache.errors import DamagedFileError, PreflightError
 from speccache.format import paths
 from speccache.format.description import Reject
-from speccache.format.documents import HeadDocument, Plan, PlanSummary, seal
+from speccache.format.documents import HeadDocument, Plan, PlanSummary, seal, summarize_plan
 from speccache.format.identity import TOKENS
 from speccache.format.target import TokenizerInfo
 from speccache.reading import folder
@@ -25,7 +25,6 @@ from speccache.repairing.replacing import FileReplacer, Replacement
 from speccache.repairing.settings import find_settings, was_captured
 from speccache.reporting import Reporter, format_bytes
 from speccache.storage import Store, open_store
-from speccache.writing.finish import summarize
 from speccache.writing.job import Rewrite
 from speccache.writing.prompts import Prompt, PromptSource
 from speccache.writing.ranks import Rank
@@ -160,7 +159,7 @@ class RecapturePlanner:
         else:
             self.replacer.quarantine.keep(f"{paths.REPAIR}/{plan_id}/{paths.PLAN}")
         known = expected.plans[plan_id]
-        summary = summarize(known)
+        summary = summarize_plan(known)
         attachments = any(path in wanted for path in ATTACHMENTS)
         return RecapturePlan(
             plan=summary,

@@ -18,7 +18,7 @@ from speccache.errors import (
     explaining_stops,
 )
 from speccache.format import paths
-from speccache.format.documents import Plan
+from speccache.format.documents import Plan, summarize_plan
 from speccache.reading import folder
 from speccache.repairing.damage_report import DamageReport
 from speccache.repairing.expected_contents import (
@@ -44,7 +44,6 @@ from speccache.repairing.settings import (
 )
 from speccache.reporting import Reporter, name_some
 from speccache.storage import Store, open_store
-from speccache.writing.finish import summarize
 from speccache.writing.ranks import Rank
 from speccache.writing.runs import RunLog, read_runs
 from speccache.writing.window.capture import refuse_window
@@ -239,7 +238,7 @@ class _RepairJob:
             )
         self._reporter.note("The capture was never complete, so it is resumed.")
         settings = find_settings(expected, plan)
-        self._capture_on_all_ranks(RecapturePlan(plan=summarize(plan), settings=settings))
+        self._capture_on_all_ranks(RecapturePlan(plan=summarize_plan(plan), settings=settings))
         self._result.mended = dict.fromkeys(self._result.damage, "captured")
         self._result.digest = folder.read_manifest(store).digest
 

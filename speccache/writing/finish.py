@@ -24,6 +24,7 @@ from speccache.format.documents import (
     ShardEntry,
     Totals,
     seal,
+    summarize_plan,
 )
 from speccache.format.fields import Field, columns_of
 from speccache.format.hashing import PIECE_TOKENS, Digest
@@ -121,11 +122,6 @@ def publish_head(store: Store, head: "Head", fields: Iterable[Field]) -> None:
     publish_bytes(store, paths.HEAD, seal(HeadDocument(head=head.info, weights=weights)))
 
 
-def summarize(plan: PlanSummary) -> PlanSummary:
-    """Keep only the members that a manifest lists for a plan."""
-    return PlanSummary(id=plan.id, identity=plan.identity, origin=plan.origin)
-
-
 @dataclass(frozen=True)
 class DerivedFiles:
     """All that follows from the shards' descriptions. The two files are yet to be published."""
@@ -150,7 +146,7 @@ class DerivedFiles:
             target=contents.target,
             tokenizer=contents.tokenizer,
             head=head,
-            plans=tuple(map(summarize, plans)),
+            plans=tuple(map(summarize_plan, plans)),
             files=tuple(sorted(files, key=lambda entry: entry.path)),
             shards=self.shards,
         )
