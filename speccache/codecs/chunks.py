@@ -81,7 +81,7 @@ class ChunkEncoder:
             chunk, decoded = self._decode(column, rows, earlier[column.part], base)
             if self.codec.lossy:
                 found = _measure(column, rows, decoded)
-                if not self._may_share(column, found, values):
+                if not self._may_share(column, chunk, found, values):
                     return None
                 errors[column.name], shared[column.name] = _summary(found), decoded
             elif not np.array_equal(decoded.view(np.uint16), rows.view(np.uint16)):
@@ -91,13 +91,17 @@ class ChunkEncoder:
             values[name][...] = decoded
         return Encoded(blocks, errors)
 
-    def _may_share(self, column: Column, found: NDArray[np.float64], values: Values) -> bool:
+    def _may_share(
+        self, column: Column, earlier: Any, found: NDArray[np.float64], values: Values
+    ) -> bool:
         error = self.codec.error_of(column.name) if self.codec.name == "compact" else _INT8_ERROR
         coarser = self.codec.unsupervised_error
         if coarser is None or column.field.name == "aux_hidden":
             return _is_near(column, found, error)
         # The earlier sample may have had another mask.
         coarse = unsupervised_rows(values["loss_mask"])
+        if (earlier.multipliers[~coarse] > 1).any():
+            return False
         return _is_near(column, found[~coarse], error) and _is_near(column, found[coarse], coarser)
 
     def _exact_blocks(self, column: Column, values: Values) -> list[Bytes]:

@@ -54,18 +54,21 @@ class CompactChunk(NamedTuple):
     #: The planes of the rows' steps.
     steps: NDArray[np.uint8]
     exact: Scattered
+    #: Each row's multiplier, where it was parsed from a block of the second version.
+    multipliers: NDArray[np.uint8] | None = None
 
     @staticmethod
     def parse(field: Field, tokens: int, block: BlockReader, base: object) -> "CompactChunk":
         width = field.shape[0]
         below = base.levels if isinstance(base, CompactChunk) else _zeros(tokens, width)
         if block.skip(_MARK):
-            levels, steps = _read_levels(block, below)
+            levels, rows = _read_levels(block, below)
+            steps, multipliers = _steps(rows), rows[MULTIPLIER, 2:]
         else:
-            levels = np.empty_like(below)
+            levels, multipliers = np.empty_like(below), None
             steps = compact_v1.read_levels(block, width, below, levels)
         exact = Scattered.parse(block, field.storage_dtype.type, tokens * width)
-        return CompactChunk(field.dtype, levels, steps, exact)
+        return CompactChunk(field.dtype, levels, steps, exact, multipliers)
 
     def write(self, first: int, out: NDArray[Any]) -> None:
         scale, words = scale_loops.scale_levels[self.dtype], out.view(WORDS[self.dtype])
@@ -232,7 +235,7 @@ def _read_levels(
     )
     if not fits:
         raise BlockError("has escapes that do not fit its codes")
-    return levels, _steps(rows)
+    return levels, rows
 
 
 def _steps(rows: NDArray[np.uint8]) -> NDArray[np.uint8]:

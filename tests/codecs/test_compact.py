@@ -89,6 +89,17 @@ def test_coarse_rows_never_stand_for_supervised_ones(tmp_path, first_is_supervis
     assert row_errors([written[supervised]], [read(tmp_path)[supervised]])[:, 2].max() < 0.04
 
 
+def test_a_few_supervised_rows_do_not_hide_among_shared_coarse_ones(tmp_path):
+    tokens = np.arange(len(PROMPTS[0]))
+    early = (tokens >= 30) & (tokens < 40)
+    prompts = [
+        Prompt(name, PROMPTS[0].input_ids, (tokens >= 100) | also)
+        for name, also in (("s0", False), ("s1", early))
+    ]
+    written = write(tmp_path, prompts, "compact:last=5%,unsupervised=15%")
+    assert row_errors(written[1:], read(tmp_path)[1:])[early, 2].max() < 0.06
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("error", [30, 100])
 @settings(max_examples=40)
