@@ -46,13 +46,14 @@ class Codec(Model):
         """Read a name, or `compact:` and a row error, an error for each field, or `draft`."""
         name, colon, setting = (part.strip() for part in str(text).lower().partition(":"))
         if name not in CODECS:
-            raise UsageError(f"{text!r} is no codec. Give one of {', '.join(CODECS)}.")
+            names = ", ".join(CODECS)
+            raise UsageError(f"{text!r} is no codec. Give one of {names}, or compact:draft.")
         if name != "compact":
             if colon:
                 raise UsageError(f"{name} has no setting. Only compact does, as in compact:2%.")
             return Codec(name=name, settings={"version": 2} if name == "int8" else {})
         if setting == "draft" or "=" in setting:
-            errors = _parse_fields(DRAFT_ERRORS if setting == "draft" else setting)
+            errors = _parse_fields(setting)
         else:
             errors = {"error": _parse_error(setting) if colon else DEFAULT_ERROR}
         return Codec(name=name, settings={**errors, "version": 2})
@@ -107,10 +108,9 @@ class Codec(Model):
         return self.name if self.error == DEFAULT_ERROR else f"{self.name}:{100 * self.error:g}%"
 
 
-def _parse_fields(setting: str) -> dict[str, float]:
-    """A field that is not named keeps the default error. Equal meanings give equal settings."""
+def _parse_items(items: list[str]) -> dict[str, float]:
     given: dict[str, float] = {}
-    for item in setting.split(","):
+    for item in items:
         key, _, value = (part.strip() for part in item.partition("="))
         if key not in _KEYS:
             raise UsageError(
@@ -120,16 +120,27 @@ def _parse_fields(setting: str) -> dict[str, float]:
             )
         name, most = _KEYS[key]
         if name in given:
-            raise UsageError(f"compact:{setting} gives {key} twice. Give it once.")
+            raise UsageError(f"compact has {key}= twice. Give it once.")
         given[name] = _parse_error(value, f"{key}=", most)
+    return given
+
+
+def _parse_fields(setting: str) -> dict[str, float]:
+    """A field that is not named keeps the preset's error, or else the default.
+
+    Equal meanings give equal settings.
+    """
+    items = [item.strip() for item in setting.split(",")]
+    given = _parse_items(DRAFT_ERRORS.split(",")) if "draft" in items else {}
+    given |= _parse_items([item for item in items if item != "draft"])
     errors = {"error": given.get("error", DEFAULT_ERROR)}
     if (aux := given.get("aux_error", DEFAULT_ERROR)) != errors["error"]:
         errors["aux_error"] = aux
     if unsupervised := given.get("unsupervised_error"):
-        # Its step is a whole multiple of the other rows'.
-        if unsupervised < 2 * errors["error"]:
+        # Its step is a whole multiple of the other rows'. At two, a row errs a third too much.
+        if unsupervised < round(3 * errors["error"], 6):
             raise UsageError(
-                f"In compact:{setting}, unsupervised must be at least twice last, which is "
+                f"In compact:{setting}, unsupervised must be at least three times last, which is "
                 f"{100 * errors['error']:g}%. Raise it, or leave it out."
             )
         errors["unsupervised_error"] = unsupervised
@@ -145,7 +156,9 @@ def _parse_error(text: str, key: str = "", most: float = MOST_FINE_ERROR) -> flo
     # A larger error needs its sign, since aux=0.5 may as well mean 0.5% as 50%.
     if not _LEAST_ERROR <= error <= (most if text.endswith("%") else MOST_FINE_ERROR):
         ways = f"compact:{key}2%" if key else "compact:2% or compact:0.02"
-        others = "" if key else " For the aux layers to err more, give compact:aux=30%,last=5%."
+        others = "" if key else f" To train drafts, give compact:draft or compact:{DRAFT_ERRORS}."
+        if most > MOST_FINE_ERROR and not text.endswith("%"):
+            others = f" An error over {MOST_FINE_ERROR:.0%} needs the % sign."
         raise UsageError(
             f"compact{':' if key else ''}{key} takes a row error from {_LEAST_ERROR:.1%} to "
             f"{most:.0%}, not {text!r}. Write it like {ways}.{others}"

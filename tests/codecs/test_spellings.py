@@ -16,6 +16,8 @@ from speccache.format.codec import DRAFT_ERRORS, Codec
         ("compact:aux=30%", "compact:aux=30%,last=1%", 0.3, 0.01),
         ("compact:last=2%", "compact:aux=1%,last=2%", 0.01, 0.02),
         ("compact:unsupervised=20%", "compact:aux=1%,last=1%,unsupervised=20%", 0.01, 0.01),
+        ("compact:draft, last=2%", "compact:aux=30%,last=2%", 0.3, 0.02),
+        ("compact:draft,unsupervised=15%", "compact:aux=30%,last=5%,unsupervised=15%", 0.3, 0.05),
         ("compact:aux=2%,last=2%", "compact:2%", 0.02, 0.02),
     ],
 )
@@ -33,17 +35,16 @@ def test_the_preset_is_recorded_as_its_errors():
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("30%", "give compact:aux=30%,last=5%"),
-        ("drafts", "not 'drafts'"),
-        ("aux=0.5", "Write it like compact:aux=2%"),
+        ("30%", "or compact:aux=30%,last=5%"),
+        ("drafts", "not 'drafts'.*give compact:draft"),
+        ("aux=0.5", "Write it like compact:aux=2%. An error over 10% needs the % sign"),
         ("aux=101%", "to 100%"),
         ("aux=nan%", "not 'nan%'"),
         ("aux=", "not ''"),
         ("last=30%", "to 10%"),
         ("aux=30%,aux=20%", "twice"),
         ("aux=30%,", "no setting ''"),
-        ("draft,last=2%", "no setting 'draft'"),
-        ("last=5%,unsupervised=9%", "at least twice last"),
+        ("last=5%,unsupervised=14%", "at least three times last"),
         ("prenorm=2%", "last= for both"),
     ],
 )
