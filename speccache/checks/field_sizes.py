@@ -72,6 +72,7 @@ def describe_field(members: Mapping[str, Any]) -> str:
         text += f", stored in about {size:,.0f} ({raw_bytes / size:.1f}x) or less if shared"
     if "row_error" in members:
         text += f", row error {members['row_error']:.2%}"
+        text += " over all rows" if "unsupervised_row_error" in members else ""
     if "planned_row_error" in members:
         text += f", row error {100 * members['planned_row_error']:g}%"
     if "earlier_row_error" in members:

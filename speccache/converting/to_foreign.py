@@ -205,6 +205,9 @@ def _losses(job: Conversion, export: Export) -> Iterator[str]:
     lost += [words for name, (words, has) in held.items() if has and name not in export.keeps]
     if lossy := lossy_codecs(source.dataset):
         yield f"The hidden states are lossy ({', '.join(lossy)}), which the other tool cannot tell."
+    topk = source.manifest.field("topk_logprobs")
+    if topk and topk.name in source.dataset.fields and topk.attributes.get("lossy"):
+        yield "Top-k was computed from lossy hidden states, which the other tool cannot tell."
     if source.manifest.coarse_unsupervised and any("last_" in f for f in source.dataset.fields):
         yield (
             "The final states of unsupervised tokens are too coarse for a loss. Train on the "

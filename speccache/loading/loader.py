@@ -30,6 +30,7 @@ from speccache.loading.schedule import Batching, Schedule
 from speccache.loading.shard_epochs import Batches, ShardEpochs
 from speccache.loading.shard_schedule import Position
 from speccache.loading.skipping import Skipper, skip_limit
+from speccache.reading.codec_errors import warn_of_coarse_logits
 from speccache.threads import available_cores
 from speccache.writing.ranks import Rank
 
@@ -143,6 +144,10 @@ class Loader:
                     "pads to the longest sample, which a running capture does not know yet. Give "
                     "max_length."
                 )
+        # The layout or `logits` warns of the first, whose head serves them all.
+        for other in self._caches.datasets[1:]:
+            if any(name.startswith("last_hidden") for name in other.fields):
+                warn_of_coarse_logits(other.manifest, repr(other))
         lookahead = self._layout.lookahead if self._layout else 0
         self._lengths = SampleLengths(lengths, max_length, lookahead, cp_size, max_tokens)
         if batch_size and self._layout and self._layout.max_tokens:

@@ -57,7 +57,10 @@ def warn_of_coarse_logits(manifest: Manifest, name: str) -> None:
 def _shard_error(shard: ShardEntry, column: str) -> float:
     if shard.codec.unsupervised_error and column.startswith("last_hidden"):
         return shard.codec.error  # The measured mean mixes both kinds of rows.
-    return shard.row_errors[column].mean if column in shard.row_errors else 0.0
+    if column in shard.row_errors:
+        return shard.row_errors[column].mean
+    # A shard of a running capture has yet to be measured.
+    return shard.codec.error_of(column) if shard.samples and shard.codec.name == "compact" else 0.0
 
 
 def _aim(name: str, column: str) -> float:

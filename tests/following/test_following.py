@@ -132,6 +132,13 @@ def test_a_folder_that_no_capture_comes_to(tmp_path):
         Dataset(tmp_path, follow=True)
 
 
+def test_a_coarse_final_state_is_warned_of_before_it_is_measured(tmp_path):
+    with pytest.raises(Crash):
+        Toy(tmp_path, options={"codec": "compact:10%"}).write(crash_after(0))
+    with pytest.warns(UserWarning, match="row error of 10%"):
+        Loader(Dataset(tmp_path, follow=True, follow_timeout=5), 2, layout="deepspec")
+
+
 def test_every_read_is_checksummed(stopped):
     flip_bit(stopped.folder / "shards/000000.arrow", 3000)
     with pytest.raises(speccache.DamagedCacheError, match=r"fails its checksum.*Delete that file"):

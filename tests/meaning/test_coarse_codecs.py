@@ -181,6 +181,12 @@ def test_a_layout_warns_of_a_coarse_final_state_but_not_of_coarse_inputs(exact, 
     for cache in ("small", "copy"):
         with pytest.warns(UserWarning, match=r"last_hidden of .* row error of \d+% from compact"):
             speccache.collate_for(speccache.Dataset(tmp_path / cache), "deepspec")
+    both = [speccache.Dataset(exact), speccache.Dataset(tmp_path / "small")]
+    for layout in ("deepspec", None):
+        with pytest.warns(UserWarning, match="last_hidden of .*small.* row error of 10%"):
+            speccache.Loader(both, 2, layout=layout)
+    with warnings.catch_warnings(action="error"):
+        speccache.Loader([dataset.select("aux") for dataset in both], 2)
 
 
 def test_whatever_reads_the_coarse_unsupervised_rows_warns(exact, coarse, tmp_path):
@@ -191,6 +197,10 @@ def test_whatever_reads_the_coarse_unsupervised_rows_warns(exact, coarse, tmp_pa
         speccache.collate_for(speccache.Dataset(coarse), "modelopt", answer_only_loss=False)
     with pytest.warns(UserWarning, match="supervises every token"):
         speccache.collate_for(speccache.Dataset(small), "modelopt", answer_only_loss=False)
+    both = [speccache.Dataset(exact, fields="aux,last"), speccache.Dataset(small)]
+    with pytest.warns(UserWarning, match="supervises every token, but the codec of .*small"):
+        speccache.Loader(both, 2, layout="modelopt", layout_options={"answer_only_loss": False})
+    assert "over all rows, and about 40% in unsupervised rows" in run("inspect", small).stdout
     for flags, count in (
         (("--top-k", 4), 0),
         (("--top-k", 4, "--topk-rows", "all"), 1),
@@ -198,6 +208,15 @@ def test_whatever_reads_the_coarse_unsupervised_rows_warns(exact, coarse, tmp_pa
     ):
         found = run_json("convert", small, tmp_path / "new", "--dry-run", *flags)["warnings"]
         assert sum("unsupervised tokens are" in warning for warning in found) == count
+
+
+def test_an_export_warns_of_top_k_from_lossy_states(exact, tmp_path):
+    for name, codec in (("exact", "raw"), ("lossy", COARSE)):
+        states, policy = tmp_path / name, tmp_path / f"{name}-topk"
+        run("convert", exact, states, "--codec", codec, "--fields", "last")
+        run("convert", states, policy, "--top-k", 4, "--topk-rows", "all", "--fields", "topk")
+        report = run_json("convert", policy, tmp_path / "new", "--to", "distillkit", "--dry-run")
+        assert any("from lossy" in warning for warning in report["warnings"]) == (name == "lossy")
 
 
 def test_diff_leaves_the_coarse_unsupervised_rows_out_of_the_tvd(exact, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from speccache import Dataset
 from speccache_peers.layouts.layers import require_ascending
 from speccache_peers.layouts.rows import (
     FixedLength,
@@ -35,12 +36,20 @@ class ModelOptLayout(FixedLength):
         without_aux = self.aux_hidden_states_optional and "aux_hidden" not in held
         self.require(*([] if without_aux else ["aux_hidden"]), self._last)
         require_ascending(self)
-        if not self.answer_only_loss and self.dataset.manifest.coarse_unsupervised:
+        self._warn_of_unsupervised(self.dataset)
+
+    def select(self, dataset: Dataset) -> Dataset:
+        if dataset is not self.dataset:
+            self._warn_of_unsupervised(dataset)
+        return super().select(dataset)
+
+    def _warn_of_unsupervised(self, dataset: Dataset) -> None:
+        if not self.answer_only_loss and dataset.manifest.coarse_unsupervised:
             warnings.warn(
                 f"The layout {self.name} supervises every token, but the codec of "
-                f"{self.dataset!r} left the final states of unsupervised tokens too coarse for a "
+                f"{dataset!r} left the final states of unsupervised tokens too coarse for a "
                 "loss. Set answer_only_loss, or use a cache whose codec has no unsupervised=.",
-                stacklevel=5,
+                stacklevel=2,
             )
 
     def arrange(self, rows: Tensors, lengths: list[int]) -> Tensors:
