@@ -38,7 +38,8 @@ FIRST_PAIRED = 8
 # In the escapes, this byte announces a value of two bytes.
 _LONG = -128
 # Limits on a row's mean absolute code. Each of the first gives a table of symbols of four.
-_QUAD_LIMITS = (0.06, 0.14, 0.22, 0.3, 0.42, 0.74)
+# Past the last, their escapes would take longer than the Huffman code of twice as many pairs.
+_QUAD_LIMITS = (0.06, 0.14, 0.22, 0.3, 0.42)
 # Low bits are set apart until it is under this. Zstandard then decodes two symbols at a look-up.
 _MOST_PAIRED = 1.5
 # A first low bit costs more, so a row has none up to this.
