@@ -13,7 +13,7 @@ DEFAULT_ERROR = 0.01
 #: Values that share a step under `int8`.
 INT8_GROUP = 64
 #: What `compact:draft` stands for. A cache records these errors, and not the preset's name.
-DRAFT_ERRORS = "aux=30%,last=5%"
+DRAFT_ERRORS = "aux=15%,last=5%"
 _LEAST_ERROR = 0.002
 #: The most error of a state from which logits are made. Up to it, `compact` only rounds.
 MOST_FINE_ERROR = 0.1

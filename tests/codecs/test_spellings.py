@@ -16,8 +16,8 @@ from speccache.format.codec import DRAFT_ERRORS, Codec
         ("compact:aux=30%", "compact:aux=30%,last=1%", 0.3, 0.01),
         ("compact:last=2%", "compact:aux=1%,last=2%", 0.01, 0.02),
         ("compact:unsupervised=20%", "compact:aux=1%,last=1%,unsupervised=20%", 0.01, 0.01),
-        ("compact:draft, last=2%", "compact:aux=30%,last=2%", 0.3, 0.02),
-        ("compact:draft,unsupervised=15%", "compact:aux=30%,last=5%,unsupervised=15%", 0.3, 0.05),
+        ("compact:draft, last=2%", "compact:aux=15%,last=2%", 0.15, 0.02),
+        ("compact:draft,unsupervised=15%", "compact:aux=15%,last=5%,unsupervised=15%", 0.15, 0.05),
         ("compact:aux=2%,last=2%", "compact:2%", 0.02, 0.02),
     ],
 )
@@ -35,7 +35,7 @@ def test_the_preset_is_recorded_as_its_errors():
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("30%", "or compact:aux=30%,last=5%"),
+        ("30%", "or compact:aux=15%,last=5%"),
         ("drafts", "not 'drafts'.*give compact:draft"),
         ("aux=0.5", "Write it like compact:aux=2%. An error over 10% needs the % sign"),
         ("aux=101%", "to 100%"),
