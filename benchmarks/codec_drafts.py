@@ -164,7 +164,7 @@ def plot(studies: dict[tuple[str, float, str], list[Point]], path: Path) -> None
     axes = figure.subplots()
     axes.axhspan(-100 * MOST_LOSS, 100 * MOST_LOSS, color="0.92", label="within 1% of raw")
     axes.axhline(0, color="0.5", linewidth=0.8)
-    ratios = defaultdict(list)
+    ratios = {}
     for number, ((model, scale, algorithm), (raw, *points)) in enumerate(studies.items()):
         if not points:
             continue
@@ -174,20 +174,22 @@ def plot(studies: dict[tuple[str, float, str], list[Point]], path: Path) -> None
             [point.copy["ratio"] * 1.015 ** (number - len(studies) / 2) for point in points],
             [100 * point.change for point in points],
             [100 * max(point.errors.values()) for point in points],
-            fmt="osD^vP"[number % 6],
+            fmt="osD^vP"[number % 6] + "-",
+            linewidth=0.8,
             capsize=2,
             label=f"{label} (raw: {raw.lengths.mean():.2f})",
         )
         for point in points:
-            ratios[point.copy["codec"]].append(point.copy["ratio"])
+            ratios.setdefault(point.copy["codec"], point.copy["ratio"])
     names = {str(Codec.parse(PRESET)): PRESET}
     axes.set_xscale("log")
-    axes.set_xticks([1, 2, 3, 5, 10, 15, 20, 30], labels=[1, 2, 3, 5, 10, 15, 20, 30])
+    axes.set_xticks([2, 3, 5, 10, 15, 20], labels=[2, 3, 5, 10, 15, 20])
     axes.minorticks_off()
+    # A codec is named at its size in the first study that has it.
     top = axes.secondary_xaxis("top")
     top.minorticks_off()
     top.set_xticks(
-        [np.mean(found) for found in ratios.values()],
+        list(ratios.values()),
         labels=[names.get(codec, codec.removeprefix("compact:")) for codec in ratios],
         rotation=35,
         ha="left",
@@ -226,11 +228,14 @@ def main() -> int:
         if point.study not in studies:
             print("SmolLM2-{}, scale {:g}, {}".format(*point.study))
         studies[point.study].append(point)
-        misses = point.copy["codec"] == str(Codec.parse(PRESET)) and (
-            point.copy["ratio"] < LEAST_RATIO or point.change < -MOST_LOSS
-        )
-        print(f"  {point}{'. Missed.' if misses else ''}")
-        missed |= misses
+        print(f"  {point}")
+        for target, is_met in (
+            (f"{LEAST_RATIO}x smaller", point.copy["ratio"] >= LEAST_RATIO),
+            (f"within {MOST_LOSS:.0%} of raw", point.change >= -MOST_LOSS),
+        ):
+            if point.copy["codec"] == str(Codec.parse(PRESET)) and not is_met:
+                print(f"    This misses the target: {target}.")
+                missed = True
     if arguments.plot:
         plot(studies, arguments.plot)
     return int(missed)
