@@ -112,7 +112,7 @@ class DeviceBatch:
                     if quantises and first not in snapshot.repeated:
                         entry.quantised[first] = len(chunks)
                         chunks.append(states[:, first:stop])
-                        masks.append(sample.prompt.loss_mask[first:stop])
+                        masks.append(entry.on_host["loss_mask"].numpy()[first:stop])
                     else:
                         entry.plain[first] = slice(plain_rows, plain_rows + stop - first)
                         pieces[_STATES].append(states[:, first:stop])

@@ -126,6 +126,23 @@ def test_a_full_gpu_loses_no_sample(tmp_path, monkeypatch, caplog, owner, name):
     assert caplog.text.count("The GPU has no room") == 1
 
 
+def test_a_mask_that_changes_after_write_does_not_coarsen_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECCACHE_QUANTISE_ON", "gpu")
+    given = []
+
+    def values(fields, sample):
+        for earlier in given:
+            earlier.loss_mask[:] = False
+        given.append(sample)
+        return make_values(fields, sample)
+
+    arguments = (hidden(width=100), [prompt("a", [1] * 40), prompt("b", [2] * 40)], values)
+    codec = "compact:aux=30%,last=3%,unsupervised=30%"
+    expected = write(tmp_path / "host", "cpu", *arguments, codec=codec)
+    simulated_gpu(monkeypatch)
+    assert write(tmp_path / "gpu", "cpu", *arguments, codec=codec) == expected
+
+
 @pytest.mark.parametrize(
     ("codec", "error"),
     [("int8", 0.006), ("compact", 0.011), ("compact:aux=30%,last=3%,unsupervised=30%", 0.3)],
