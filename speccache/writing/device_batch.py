@@ -161,6 +161,12 @@ class Transfer:
             for entry in entries
             if len(entry.plain) != 1 or entry.quantised
         )
+        #: What the samples hold outside that buffer: the fields as given, and then as stored.
+        self.other_bytes = sum(
+            len(entry.sample.prompt) * layout.other_token_bytes
+            + sum(tensor.nbytes for tensor in entry.on_host.values())
+            for entry in entries
+        )
         self._source: torch.Tensor | None = torch.empty(end, dtype=torch.uint8, device=gpu.device)
         for name, part in self._split(self._source).items():
             torch.cat(pieces[name], 1, out=part)

@@ -249,7 +249,8 @@ class Pipeline:
         return True
 
     def _send(self, gpu: "Gpu", transfer: "Transfer") -> None:
-        lease = self._memory.take(transfer.host_bytes, len(transfer) * _SAMPLE_OVERHEAD, gpu.pin)
+        extra = len(transfer) * _SAMPLE_OVERHEAD + transfer.other_bytes
+        lease = self._memory.take(transfer.host_bytes, extra, gpu.pin)
         await_copy = transfer.start(lease.buffer)
 
         def receive() -> Iterator[Sample | Reject]:

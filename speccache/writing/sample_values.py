@@ -48,12 +48,15 @@ class SampleLayout:
 
     def __init__(self, fields: Sequence[Field]) -> None:
         self._fields = fields
-        self.hidden = [column for column in columns_of(fields).values() if column.hidden]
+        columns = columns_of(fields).values()
+        self.hidden = [column for column in columns if column.hidden]
         first = self.hidden[0].field if self.hidden else None
         self._dtype: torch.dtype = getattr(torch, first.dtype) if first else torch.uint8
         self._width = first.width if first else 0
         #: Of one token's hidden states.
         self.token_bytes = len(self.hidden) * self._width * self._dtype.itemsize
+        #: Of the rest of a token, as stored.
+        self.other_token_bytes = sum(column.token_bytes for column in columns if not column.hidden)
 
     def tensors(self, prompt: Prompt, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """Check a sample's fields and shapes. The tensors may show the producer's memory."""
