@@ -67,4 +67,6 @@ class QuantisedForward:
         return chunks
 
     def _fetch(self, rows: slice) -> NDArray[Any]:
-        return self._states[:, rows].to("cpu", copy=True).contiguous().view(torch.uint8).numpy()
+        # A column's rows are contiguous, so the device needs no memory to gather them.
+        columns = [column[rows].cpu() for column in self._states]
+        return torch.stack(columns).view(torch.uint8).numpy()

@@ -189,7 +189,8 @@ class Transfer:
             arrays = {
                 name: parts[_QUANTISED + name][0, 0].numpy() for name in self._forward.tensors
             }
-            chunks, self._forward = self._forward.split(arrays), None
+            with self._gpu.using(self._gpu.idle_stream):
+                chunks, self._forward = self._forward.split(arrays), None
         layout, room = self._layout, self._pinned[self.copied_bytes :]
         received = []
         for entry in self._entries:

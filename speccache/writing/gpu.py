@@ -14,11 +14,13 @@ def is_on_gpu(tensor: torch.Tensor) -> bool:
 
 
 class Gpu:
-    """One device, and the side stream that copies from it."""
+    """One device, and the side streams that copy from it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._side_stream = torch.cuda.Stream(device)
+        #: For blocking reads of finished results. On the others, each would wait for a forward.
+        self.idle_stream = torch.cuda.Stream(device)
 
     def current_stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self.device)

@@ -146,8 +146,10 @@ def copy_states(parts: Sequence[torch.Tensor], states: torch.Tensor) -> None:
     """Cast and copy runs of columns, end to end."""
     slot = 0
     for part in parts:
-        states[slot : slot + len(part)].copy_(part)
-        slot += len(part)
+        # A GPU gathers a strided source in new memory before it sends it, and may have little.
+        for run in part.split(1) if states.is_cpu else [part]:
+            states[slot : slot + len(run)].copy_(run)
+            slot += len(run)
 
 
 def _layers(field: Field) -> list[int]:

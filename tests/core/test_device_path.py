@@ -8,9 +8,13 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import speccache
 from speccache import Field, Writer
+from speccache.codecs.quantising import QuantisedForward
+from speccache.format.codec import Codec
+from speccache.format.fields import columns_of
 from speccache.writing import device_batch, pipeline, sample_values, shard_writer
 from tests.codecs.helpers import prompt, read, row_errors, states
 from tests.core.test_pipeline import before
@@ -125,6 +129,42 @@ def test_a_full_gpu_loses_no_sample(tmp_path, monkeypatch, caplog, owner, name):
     monkeypatch.setattr(owner, name, every_other)
     assert write(tmp_path / "gpu", "cpu") == expected
     assert caplog.text.count("The GPU has no room") == 1
+
+
+class Gathers(TorchDispatchMode):
+    """Finds the largest strided source of a copy, which CUDA first gathers in new GPU memory."""
+
+    most_bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function in (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default):
+            source = args[function is torch.ops.aten.copy_.default]
+            self.most_bytes = max(self.most_bytes, 0 if source.is_contiguous() else source.nbytes)
+        return function(*args, **kwargs or {})
+
+
+def test_a_full_gpu_needs_room_for_only_one_layer_of_a_sample(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise torch.OutOfMemoryError
+
+    arguments = (hidden(layers=(0, 1, 2, 3)), make_prompts([300]))
+    expected = write(tmp_path / "host", "cpu", *arguments)
+    simulated_gpu(monkeypatch)
+    monkeypatch.setattr(sample_values.SampleLayout, "new_states", refuse)
+    with Gathers() as gathers:
+        assert write(tmp_path / "gpu", "cpu", *arguments) == expected
+    assert gathers.most_bytes == 300 * caches.WIDTH * 2
+
+
+def test_fetching_a_chunk_that_did_not_fit_takes_no_gpu_memory():
+    rows = states(np.arange(20)).transpose(0, 1).contiguous()
+    rows[1, 15] = 1 + rows[1, 15].abs() / 100
+    columns = list(columns_of(hidden("float32", width=100)).values())
+    forward = QuantisedForward(Codec.parse("int8"), columns, rows, [10, 10], np.ones(20, bool))
+    with Gathers() as gathers:
+        fitted, fetched = forward.split({n: part.numpy() for n, part in forward.tensors.items()})
+    assert fitted.states is None and fetched.states.tobytes() == rows[:, 10:].numpy().tobytes()
+    assert gathers.most_bytes == 0
 
 
 def test_the_fields_on_the_host_count_towards_the_queues_bound(tmp_path, monkeypatch):
