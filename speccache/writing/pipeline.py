@@ -170,11 +170,15 @@ class Pipeline:
         """Publish the shards that are complete, and drop the one that is not."""
         self._batch = None
         try:
-            with self._waiting():
-                self._sink.drain()
-            with self._timeline.pause("storage"):
-                self._sink.await_published()
-            self._timeline.leave_gpu()
+            try:
+                self._timeline.leave_gpu()
+            finally:
+                # A CUDA error that shows only now must not cost the shards that have left the GPU.
+                self._timeline.drop_events()
+                with self._waiting():
+                    self._sink.drain()
+                with self._timeline.pause("storage"):
+                    self._sink.await_published()
         finally:
             self._sink.close()
             for gpu in self._gpus.values():

@@ -15,9 +15,9 @@ from speccache import Field, Writer
 from speccache.codecs.quantising import QuantisedForward
 from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
-from speccache.writing import device_batch, pipeline, sample_values, shard_writer
+from speccache.writing import device_batch, gpu, pipeline, sample_values, shard_sink, shard_writer
 from tests.codecs.helpers import prompt, read, row_errors, states
-from tests.core.test_pipeline import before
+from tests.core.test_pipeline import before, published
 from tests.core.test_spec import description_of
 from tests.support import caches
 from tests.support.caches import files_of, hidden, make_prompts, make_values, same_bits
@@ -202,6 +202,25 @@ def test_a_mask_that_changes_after_write_does_not_coarsen_its_rows(tmp_path, mon
     expected = write(tmp_path / "host", "cpu", *arguments, codec=codec)
     simulated_gpu(monkeypatch)
     assert write(tmp_path / "gpu", "cpu", *arguments, codec=codec) == expected
+
+
+def test_a_cuda_error_at_the_end_does_not_cost_the_complete_shards(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    simulated_gpu(monkeypatch)
+    is_closing, is_broken = threading.Event(), threading.Event()
+    for name in ("drain", "close"):
+        before(monkeypatch, shard_sink.ShardSink, name, lambda _: is_closing.set())
+    before(monkeypatch, shard_writer.ShardWriter, "open", lambda *a: is_closing.wait(60))
+    before(monkeypatch, gpu.Gpu, "record_timed_event", lambda _: is_broken.is_set() and fail())
+    before(monkeypatch, pipeline.Pipeline, "close", lambda _: is_broken.set())
+    # The timeline's last events are never read in time, and waiting for them finds the error.
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda event: is_broken.is_set() and fail())
+    before(monkeypatch, torch.cuda.Event, "synchronize", lambda event: event.copies or fail())
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        write(tmp_path, "cpu", hidden(), make_prompts([4] * 3), shard_tokens=4)
+    assert published(tmp_path) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
