@@ -55,6 +55,7 @@ class ShardSink:
         self._reporter = reporter
         self._cached = cached
         self._rejected = 0
+        self._is_closed = False
         self._on_failure = on_failure
         # Encoders that ran far ahead of the file would fill fresh memory with blocks.
         self._encoder_turns = threading.Semaphore(2 * threads + 2)
@@ -128,6 +129,7 @@ class ShardSink:
 
     def close(self) -> None:
         """Drop the shard that is not finished and, after a second Ctrl-C, what is still queued."""
+        self._is_closed = True
         self._stop_dispatching()
         self._file_queue.stop()
         self._workers.shutdown(cancel_futures=True)
@@ -165,6 +167,8 @@ class ShardSink:
         self._publisher.await_room()
         self._open_shard = shard
         shard.open(self._store, cached=self._cached, limit=limit)
+        if self._is_closed:  # `close` does not wait for this thread, and found no file to delete.
+            shard.close()
         for reject in input_rejects:
             shard.reject(reject)
 

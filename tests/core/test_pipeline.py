@@ -199,6 +199,24 @@ def test_ctrl_c_publishes_the_complete_shards_that_are_still_queued(tmp_path, mo
     assert not list(tmp_path.glob("runs/staging/*"))
 
 
+def test_a_second_ctrl_c_leaves_no_file_of_a_shard_that_waited_for_room(tmp_path, monkeypatch):
+    is_waiting, release = threading.Event(), threading.Event()
+
+    def interrupt(sink):
+        is_waiting.wait(60)
+        raise KeyboardInterrupt
+
+    before(monkeypatch, Publisher, "await_room", lambda _: (is_waiting.set(), release.wait(60)))
+    monkeypatch.setattr(shard_sink.ShardSink, "drain", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        write_cache(tmp_path, PROMPTS)
+    release.set()
+    for thread in threading.enumerate():
+        if thread.name.startswith("speccache"):
+            thread.join(60)
+    assert not list(tmp_path.glob("runs/staging/*"))
+
+
 def test_a_shard_that_has_lost_a_sample_is_never_published(tmp_path, monkeypatch):
     add, calls = shard_sink.ShardSink.add, itertools.count()
     monkeypatch.setattr(shard_sink.ShardSink, "add", lambda *a: next(calls) == 5 or add(*a))
