@@ -70,7 +70,9 @@ class SampleLayout:
         for field in self._fields:
             value = tokens.get(field.name, given.get(field.name))
             if not isinstance(value, torch.Tensor):
-                value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+                array = np.require(value, requirements=["C", "W", "E"])
+                # A contiguous array may have any stride on an axis of one, which torch refuses.
+                value = torch.from_numpy(array.ravel().reshape(array.shape))
             shape = (len(prompt), *([len(_layers(field))] if field.layers else []), *field.shape)
             if tuple(value.shape) != shape:
                 raise UsageError(
@@ -134,7 +136,8 @@ class SampleLayout:
             tensor = tensors[field.name]
             if field.name == "topk_ids":
                 empty = torch.from_numpy(columns["topk_logprobs"] == -np.inf)
-                tensor = torch.where(empty, torch.zeros((), dtype=tensor.dtype), tensor.cpu())
+                zero = torch.zeros((), dtype=tensor.dtype, device="cpu")
+                tensor = torch.where(empty, zero, tensor.cpu())
             if field.layers is None:
                 columns[field.name] = to_storage_dtype(field, tensor)
             for slot, layer in enumerate(_layers(field)):

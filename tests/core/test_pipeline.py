@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 import speccache
 from speccache import CaptureError, Dataset, Writer
@@ -215,6 +216,26 @@ def test_a_second_ctrl_c_leaves_no_file_of_a_shard_that_waited_for_room(tmp_path
         if thread.name.startswith("speccache"):
             thread.join(60)
     assert not list(tmp_path.glob("runs/staging/*"))
+
+
+def test_an_array_may_be_reversed_along_an_axis_of_one(tmp_path):
+    def values(fields, prompt):
+        made = {name: tensor.numpy() for name, tensor in make_values(fields, prompt).items()}
+        return made | {"aux_hidden": made["aux_hidden"][:, ::-1]}
+
+    fields = hidden("float32", layers=(0,))
+    write_cache(tmp_path / "reversed", PROMPTS, fields, values=values)
+    write_cache(tmp_path / "plain", PROMPTS, fields)
+    assert files_of(tmp_path / "reversed") == files_of(tmp_path / "plain")
+
+
+def test_the_default_device_does_not_matter(tmp_path):
+    fields = [*hidden(), *caches.topk()]
+    made = {prompt.id: make_values(fields, prompt) for prompt in PROMPTS}
+    with torch.device("meta"):
+        write_cache(tmp_path / "meta", PROMPTS, fields, values=lambda _, prompt: made[prompt.id])
+    write_cache(tmp_path / "plain", PROMPTS, fields)
+    assert files_of(tmp_path / "meta") == files_of(tmp_path / "plain")
 
 
 def test_a_shard_that_has_lost_a_sample_is_never_published(tmp_path, monkeypatch):
