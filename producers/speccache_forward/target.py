@@ -115,9 +115,13 @@ class StoredTarget:
         """Return the length past which LongRoPE rotates a whole forward differently."""
         text = self.config.get_text_config()
         rope = getattr(text, "rope_parameters", None) or {}
-        if rope.get("rope_type") != "longrope":
-            return None
-        return int(rope.get("original_max_position_embeddings") or text.max_position_embeddings)
+        # Some families, such as Gemma 3, state one RoPE for each kind of layer.
+        switches = (
+            int(kind.get("original_max_position_embeddings") or text.max_position_embeddings)
+            for kind in (rope, *rope.values())
+            if isinstance(kind, dict) and kind.get("rope_type") == "longrope"
+        )
+        return min(switches, default=None)
 
     def probe_ids(self) -> torch.Tensor:
         """A few ordinary tokens to try the model on."""

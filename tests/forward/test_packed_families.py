@@ -82,11 +82,34 @@ def test_packed_samples_have_the_states_of_single_ones(tmp_path, job_for, monkey
     monkeypatch.setattr(Runner, "final_state", counting)
     speccache.capture(out=tmp_path / "cache", **job)
     assert rows[-1] == ROWS
-    config = transformers.AutoConfig.from_pretrained(job["model"])
-    model = auto_class(config).from_pretrained(job["model"], dtype=torch.bfloat16)
+    model = load(job["model"])
     for ids, sample in zip(SAMPLES, speccache.Dataset(tmp_path / "cache"), strict=True):
         output = model.base_model(input_ids=torch.tensor([ids]), use_cache=False)
         assert torch.equal(sample["last_hidden"], output.last_hidden_state[0])
+
+
+def load(folder, dtype=torch.bfloat16):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return auto_class(config).from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def test_longrope_in_one_kind_of_layer_is_not_packed(tmp_path, job_for, monkeypatch):
+    longrope = {
+        "rope_type": "longrope",
+        "original_max_position_embeddings": 64,
+        "short_factor": [1.0] * 4,
+        "long_factor": [9.0] * 4,
+    }
+    monkeypatch.setitem(OVERRIDES, "gemma3_text", {"rope_parameters": {"full_attention": longrope}})
+    job = job_for("gemma3_text")
+    speccache.capture(out=tmp_path / "cache", **job)
+    model = load(job["model"])
+    for ids, sample in zip(SAMPLES, speccache.Dataset(tmp_path / "cache"), strict=True):
+        output = model.base_model(input_ids=torch.tensor([ids]), use_cache=False)
+        assert torch.equal(sample["last_hidden"], output.last_hidden_state[0])
+    with pytest.raises(speccache.UsageError, match="give --max-length 64"):
+        speccache.capture(out=tmp_path / "generated", generate=True, **job)
 
 
 @pytest.mark.parametrize(
