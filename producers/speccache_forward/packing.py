@@ -32,6 +32,8 @@ class PackedRows:
     #: With the samples end to end, each token's row, and each row's first token. None if equal.
     row_of_token: torch.Tensor | None = None
     token_of_row: torch.Tensor | None = None
+    #: Whether a shared row is taken from the first sample that has no NaN in it.
+    skips_nan: bool = True
 
     @property
     def count(self) -> int:
@@ -46,7 +48,18 @@ class PackedRows:
 
     def to_rows(self, samples: list[torch.Tensor]) -> torch.Tensor:
         tokens = torch.cat(samples, 1)
-        return tokens if self.token_of_row is None else tokens.index_select(1, self.token_of_row)
+        if self.token_of_row is None or self.row_of_token is None:
+            return tokens
+        if not self.skips_nan:
+            return tokens.index_select(1, self.token_of_row)
+        # A NaN passes a causal mask, as 0 * NaN, and so reaches its own sample's prefix.
+        count = tokens.shape[1]
+        has_nan = tokens[0].flatten(1).sum(1).isnan()
+        ranks = torch.arange(count, device=tokens.device) + count * has_nan
+        first = self.token_of_row.scatter_reduce(
+            0, self.row_of_token, ranks, "amin", include_self=False
+        )
+        return tokens.index_select(1, first % count)
 
 
 _pack: ContextVar[PackedRows | None] = ContextVar("pack", default=None)
@@ -68,9 +81,12 @@ def enable_packing(runner: Runner, separation: Separation) -> None:
 
 
 @contextlib.contextmanager
-def packed(pack: Pack, separation: Separation | None, device: torch.device) -> Iterator[PackedRows]:
+def packed(
+    pack: Pack, separation: Separation | None, device: torch.device, packing: int
+) -> Iterator[PackedRows]:
     """Yield the model's inputs for one forward. Nothing here waits for the device."""
-    rows = _upload(pack, separation, device)
+    # The first version's shards are repaired with the rejects that they had.
+    rows = _upload(pack, separation, device, skips_nan=packing > 1)
     token = _pack.set(rows if len(rows.lengths) > 1 else None)
     try:
         with internals.not_detecting_packs():
@@ -79,7 +95,9 @@ def packed(pack: Pack, separation: Separation | None, device: torch.device) -> I
         _pack.reset(token)
 
 
-def _upload(pack: Pack, separation: Separation | None, device: torch.device) -> PackedRows:
+def _upload(
+    pack: Pack, separation: Separation | None, device: torch.device, *, skips_nan: bool
+) -> PackedRows:
     lengths = list(map(len, pack.samples))
     ids = np.concatenate(pack.samples)
     arrays = {"input_ids": ids}
@@ -103,7 +121,8 @@ def _upload(pack: Pack, separation: Separation | None, device: torch.device) -> 
         starts = on_device([0, *itertools.accumulate(lengths)], torch.int32)
         inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), starts)
         inputs |= dict.fromkeys(("max_length_q", "max_length_k"), max(lengths))
-    return PackedRows(inputs, lengths, **{name: on_device(a) for name, a in indices.items()})
+    maps = {name: on_device(array) for name, array in indices.items()}
+    return PackedRows(inputs, lengths, **maps, skips_nan=skips_nan)
 
 
 def _eager_attention(module: nn.Module, *args: Any, **options: Any) -> Any:

@@ -113,7 +113,8 @@ class ForwardProducer(Producer):
             ) from error
         if separation := find_separation(runner.model, target):
             enable_packing(runner, separation)
-        recorder = Recorder(runner, self.recipe.fields, probe.final_norm, separation, target.device)
+        fields, packing = self.recipe.fields, target.options.packing
+        recorder = Recorder(runner, fields, probe.final_norm, separation, target.device, packing)
         check_causal_and_separate(runner, recorder, probe)
         needs_head = target.options.store_head or self._scorer or self._sampler
         head = describe_head(runner, probe) if needs_head else None
@@ -129,7 +130,7 @@ class ForwardProducer(Producer):
             recorder=recorder,
             field_names=names,
             device=target.device,
-            packing=target.options.packing,
+            packing=packing,
             scorer=self._scorer,
             head=head,
             vocab_size=self.tokenizer.size if self.tokenizer else target.info.vocab_size,

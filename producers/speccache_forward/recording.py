@@ -28,12 +28,14 @@ class Recorder:
         final_norm: nn.Module | None,
         separation: Separation | None,
         device: torch.device,
+        packing: int,
     ) -> None:
         #: None if each forward takes one sample.
         self.separation = separation
         #: Whether a pack computes a shared prefix once.
         self.shares = separation in (Separation.KERNEL, Separation.MODULE)
         self._device = device
+        self._packing = packing
         self._runner = runner
         self._fields = {field.name: field for field in fields}
         layers = find_layers(runner.model)
@@ -70,7 +72,7 @@ class Recorder:
             )
         token = _values.set(values)
         try:
-            with packed(pack, self.separation, device) as rows:
+            with packed(pack, self.separation, device, self._packing) as rows:
                 values["last_hidden"] = self._runner.final_state(**rows.inputs)[0][0]
         finally:
             _values.reset(token)

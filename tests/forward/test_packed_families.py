@@ -1,5 +1,7 @@
 """Packed forwards of each family, against transformers' own forward of one sample."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -91,6 +93,40 @@ def test_packed_samples_have_the_states_of_single_ones(tmp_path, job_for, monkey
 def load(folder, dtype=torch.bfloat16):
     config = transformers.AutoConfig.from_pretrained(folder)
     return auto_class(config).from_pretrained(folder, dtype=dtype)
+
+
+def overflow_on(token, folder):
+    model = load(folder)
+    model.get_input_embeddings().weight[token] = torch.inf
+    model.save_pretrained(folder.with_name("overflowing"))
+    return folder.with_name("overflowing")
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in PACKED]
+)
+@torch.no_grad()
+def test_a_nan_stays_out_of_the_samples_that_share_its_prefix(tmp_path, job_for, family):
+    samples = [[*SAMPLES[0], token, 9, 10] for token in (251, 20, 21)]
+    job = job_for(family, samples) | {"max_reject_rate": 1}
+    job["model"] = overflow_on(251, job["model"])
+    speccache.capture(out=tmp_path / "cache", engine_options={"store_head": False}, **job)
+    rejects = (tmp_path / "cache/rejects.jsonl").read_text().splitlines()
+    assert [json.loads(line)["reason"] for line in rejects] == ["NaN or Inf values"]
+    model = load(job["model"])
+    for ids, sample in zip(samples[1:], speccache.Dataset(tmp_path / "cache"), strict=True):
+        output = model.base_model(input_ids=torch.tensor([ids]), use_cache=False)
+        assert torch.equal(sample["last_hidden"], output.last_hidden_state[0])
+
+
+@torch.no_grad()
+def test_the_first_packing_keeps_its_rejects(tmp_path, job_for):
+    """A repair must give a shard its old bytes."""
+    job = job_for("llama", [[4, 5, 251], [4, 5, 20], [6, 7, 20]]) | {"max_reject_rate": 1}
+    job["model"] = overflow_on(251, job["model"])
+    options = {"store_head": False, "packing": 1}
+    manifest = speccache.capture(out=tmp_path / "cache", engine_options=options, **job)
+    assert manifest.totals.rejected == 2
 
 
 @torch.no_grad()
