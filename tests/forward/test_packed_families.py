@@ -12,7 +12,7 @@ from speccache_forward import packed_families, packing
 from speccache_forward.runner import Runner
 from tests.families.overrides import OVERRIDES
 from tests.families.sweep import PAGE
-from tests.families.tiny import auto_class, families, save_tiny
+from tests.families.tiny import SIZES, auto_class, families, save_tiny
 from tests.support.caches import files_of
 from tests.support.models import save_rows
 from tests.support.ranks import capture_on_ranks
@@ -93,6 +93,28 @@ def test_packed_samples_have_the_states_of_single_ones(tmp_path, job_for, monkey
 def load(folder, dtype=torch.bfloat16):
     config = transformers.AutoConfig.from_pretrained(folder)
     return auto_class(config).from_pretrained(folder, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in PACKED]
+)
+@torch.no_grad()
+def test_samples_of_other_lengths_share_a_prefix(tmp_path, job_for, monkeypatch, family):
+    """In float32, since a kernel's rounding can depend on the length."""
+    monkeypatch.setattr(packed_families, "may_pack", lambda target: True)
+    # With two heads many of an indexer's scores tie at 0, and the length decides which are kept.
+    if not family.startswith("minimax"):
+        monkeypatch.setitem(SIZES, "index_n_heads", 32)
+    first = SAMPLES[3]
+    samples = [first, first[:77] + [9] * 3, first[:1], first[:33] + SAMPLES[0], first]
+    job = job_for(family, samples) | {"dtype": "float32"}
+    speccache.capture(out=tmp_path / "cache", **job)
+    model = load(job["model"], torch.float32)
+    for ids, sample in zip(samples, speccache.Dataset(tmp_path / "cache"), strict=True):
+        output = model.base_model(input_ids=torch.tensor([ids]), use_cache=False)
+        torch.testing.assert_close(
+            sample["last_hidden"], output.last_hidden_state[0], atol=1e-3, rtol=0
+        )
 
 
 def overflow_on(token, folder):
