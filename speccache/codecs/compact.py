@@ -120,7 +120,7 @@ def pack(
     below = _zeros(tokens, width) if base is None else base
     levels = symbol_loops.predict_levels(codes, rows, symbol_loops.assign_slots(rows), gain, below)
     CompactChunk(field.dtype, levels, _steps(rows), exact).write(0, out)
-    return EncodedBlock(_block(rows, gain, codes, exact), errors, levels)
+    return EncodedBlock(_block(rows, gain, codes, exact), np.sqrt(errors), levels)
 
 
 def _encode(

@@ -1,10 +1,11 @@
 """The first stage of `compact` in torch, which gives the numbers of the host's loops.
 
-Each line rounds as its counterpart there does. So only integers are summed, and no tensor is
-divided by a Python number, which torch may turn into a product. A row is one token in one column,
-and a block one chunk in one column.
+Each line rounds as its counterpart there does. So floats are summed in its order, and no tensor
+is divided by a Python number, which torch may turn into a product. A row is one token in one
+column, and a block one chunk in one column.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from speccache.codecs import quantise_loops as loops
 from speccache.codecs import round_loops
 from speccache.codecs.chunk_rows import ChunkRows
 from speccache.codecs.precision import RUNS, Precision
+from speccache.codecs.vectors import LANES
 from speccache.format.codec import Codec
 from speccache.format.fields import Column
 
@@ -310,6 +312,19 @@ def _code_rows(
 
 
 def _row_errors(given: Tensor, levels: Tensor, steps: Tensor, exact: Tensor) -> Tensor:
-    misses = (levels * steps[:, None]).to(given.dtype).float().sub_(given).masked_fill_(exact, 0)
-    error, norm = (torch.linalg.vector_norm(t, dim=1, dtype=torch.float64) for t in (misses, given))
-    return torch.where(error > 0, error / norm, 0)
+    """Return the square of each row's relative error."""
+    (rows, width), run = given.shape, round_loops.SUMMED_CHANNELS
+    work = steps.new_zeros((2, rows, -(-width // run) * run))
+    misses, sizes = work[:, :, :width]
+    sizes.copy_(given)
+    torch.mul(levels, steps[:, None], out=misses)
+    torch.sub(misses.to(given.dtype), sizes, out=misses).masked_fill_(exact, 0)
+    work.mul_(steps.reciprocal().where(steps > 0, 0)[:, None]).square_()
+    # In the loops' order: a run's vectors, then the runs, and then halves of the lanes.
+    sums = work.view(2, rows, -1, run // LANES, LANES)
+    for dimension in (3, 2):
+        sums = functools.reduce(Tensor.add_, sums.unbind(dimension))
+    while sums.shape[2] > 1:
+        sums = Tensor.add_(*sums.chunk(2, 2))
+    error, norm = sums[:, :, 0].double()
+    return (error / norm).nan_to_num_(0)

@@ -1,8 +1,8 @@
 """`compact`'s loops over the given values. Each does all with a row while that is in the cache.
 
 `compact_quantising.py` is the same in torch, and gives the same numbers. So every sum here is of
-integers, and every float operation is a single one of IEEE 754. Rows of levels are padded with
-zeros to `symbol_loops.pitch`.
+integers or has a fixed order, and every float operation is a single one of IEEE 754. Rows of levels
+are padded with zeros to `symbol_loops.pitch`.
 """
 
 from typing import Any
@@ -55,6 +55,8 @@ MOST_VALUES = {"bfloat16": np.inf, "float16": 2.0**15, "float32": np.inf}
 STEP_HALF, STEP_MASK = 1 << 18, -1 << 19
 # A chunk's sum of the products of levels up to this size fits in 32 bits.
 MOST_SUMMED = 2896
+# Squares are summed in runs of this many channels, which torch can follow in few operations.
+SUMMED_CHANNELS = 16 * LANES
 # numba would compile a helper anew for each literal. LLVM sees this constant all the same.
 _known: Any = np.bool_
 
@@ -149,17 +151,21 @@ def _replace_row(levels: Array, t: int, step: Any, kept: Array, keeps: bool, wor
     """Return the row's relative error. In units of its step, no square that counts underflows."""
     width, unit = words.shape[1], np.float32(1) / step if step else np.float32(0)
     norm, error = cast(0, np.float32), cast(0, np.float32)
-    for c in range(0, width, LANES):
-        at, left = t * width + c, width - c
-        prefetch(words, at + width)
-        given = load(words, at, left)
-        decoded = narrow(cast(deinterleave(get(levels, t, c)), np.float32) * step, given)
-        if keeps:
-            decoded = deinterleave(where(from_bits(kept[c // LANES]), given, interleave(decoded)))
-        store(words, at, left, interleave(decoded))
-        value = widen(deinterleave(given))
-        size, miss = value * unit, (widen(decoded) - value) * unit
-        norm, error = norm + size * size, error + miss * miss
+    for start in range(0, width, SUMMED_CHANNELS):
+        sizes, misses = cast(0, np.float32), cast(0, np.float32)
+        for c in range(start, min(start + SUMMED_CHANNELS, width), LANES):
+            at, left = t * width + c, width - c
+            prefetch(words, at + width)
+            given = load(words, at, left)
+            decoded = narrow(cast(deinterleave(get(levels, t, c)), np.float32) * step, given)
+            if keeps:
+                marked = from_bits(kept[c // LANES])
+                decoded = deinterleave(where(marked, given, interleave(decoded)))
+            store(words, at, left, interleave(decoded))
+            value = widen(deinterleave(given))
+            size, miss = value * unit, (widen(decoded) - value) * unit
+            sizes, misses = sizes + size * size, misses + miss * miss
+        norm, error = norm + sizes, error + misses
     missed = np.float64(total(interleave(error)))
     return float(np.sqrt(missed / total(interleave(norm))) if missed else 0)
 

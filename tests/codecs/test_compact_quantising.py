@@ -54,8 +54,8 @@ def require_equal(codec, rows, lengths, device, skipped=()):
         if chunk.number not in skipped:
             own, mask = rows[:, chunk.rows], mask_of(rows)[chunk.rows]
             found, expected = encode(codec, own, mask, chunk), encode(codec, own, mask)
-            assert found[0] == expected[0]
-            np.testing.assert_allclose(found[1], expected[1], rtol=1e-5, atol=1e-12)
+            # The errors too, since a shard's header holds them.
+            assert found == expected
     return [chunk.states is None for chunk in chunks]
 
 
