@@ -34,6 +34,8 @@ class Separation(enum.Enum):
     MODULE = enum.auto()
     #: Nothing: FlashAttention's variable-length kernel is given the samples' boundaries.
     VARLEN = enum.auto()
+    #: The same, found from the positions, since a checkpoint's code may take no other argument.
+    POSITIONS = enum.auto()
 
 
 def may_pack(target: Target) -> bool:
@@ -63,7 +65,9 @@ def find_separation(model: Any, target: Target) -> Separation | None:
         return None
     if types <= IN_MODULE:
         return Separation.MODULE
-    return Separation.VARLEN if "flash" in kernel else Separation.KERNEL
+    if "flash" in kernel:
+        return Separation.POSITIONS if target.runs_remote_code else Separation.VARLEN
+    return Separation.KERNEL
 
 
 def attention_span(config: Any) -> int:
