@@ -327,4 +327,4 @@ def _row_errors(given: Tensor, levels: Tensor, steps: Tensor, exact: Tensor) -> 
     while sums.shape[2] > 1:
         sums = Tensor.add_(*sums.chunk(2, 2))
     error, norm = sums[:, :, 0].double()
-    return (error / norm).nan_to_num_(0)
+    return torch.nan_to_num(error / norm, 0)
