@@ -288,8 +288,13 @@ def _own_config_class(raw: dict[str, Any]) -> Any:
             *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(),
             *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items(),
         )
-        named = [kind for kind, own in known if own.replace("_", "") == name]
-        types = [model_type, *reversed(named)] if named else []
+        named = [(kind, own) for kind, own in known if own.replace("_", "") == name]
+        if not named:
+            return None
+        # Several families may run on one class, each with other defaults. The class names its own.
+        kind, own = named[-1]
+        first = getattr(transformers, own).config_class.model_type
+        types.append(first if (first, own) in named else kind)
     return next(
         (transformers.CONFIG_MAPPING[t] for t in types if t in transformers.CONFIG_MAPPING), None
     )

@@ -1,5 +1,6 @@
 """Which code and kernels run a checkpoint, and how the identity records that."""
 
+import json
 import re
 import shutil
 import sys
@@ -12,6 +13,7 @@ import transformers
 import speccache
 from speccache_forward import choose_device, internals, kernels, recipe
 from speccache_forward.runner import Runner
+from speccache_forward.target import StoredTarget
 from tests.families.tiny import save_tiny, tiny_config
 from tests.forward.test_checkpoints import edit_config
 from tests.support.caches import REPOSITORY, files_of
@@ -79,6 +81,18 @@ def test_transformers_own_class_is_preferred(tmp_path, job, model_type, more):
     manifest = speccache.capture(model=model, out=tmp_path / "cache", **job, **more)
     assert (manifest.digest, manifest.target.model_type) == (expected.digest, model_type)
     assert "remote_code" not in manifest.plans[0].identity
+
+
+@pytest.mark.parametrize(
+    "name", ["DeepseekV3ForCausalLM", "Glm4MoeForCausalLM", "Gemma3ForConditionalGeneration"]
+)
+def test_an_unknown_type_gets_the_defaults_of_the_class_that_it_names(tmp_path, name):
+    """Other families run on these classes too, with defaults of their own."""
+    model = save_tiny(tmp_path / "model", "llama")
+    raw = {"model_type": "unheard_of", "auto_map": {"AutoModelForCausalLM": f"own.{name}"}}
+    (model / "config.json").write_text(json.dumps(raw))
+    settings = speccache.CaptureSettings(model=str(model), data="d", out="o", device="cpu")
+    assert type(StoredTarget(settings).config) is getattr(transformers, name).config_class
 
 
 def test_a_capture_begun_with_the_checkpoints_code_goes_on_with_it(tmp_path, job, monkeypatch):
