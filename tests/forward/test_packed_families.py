@@ -70,9 +70,16 @@ def job_for(tmp_path, monkeypatch):
     return make
 
 
+@pytest.fixture
+def one_kernel(monkeypatch):
+    """With AVX-512, torch gives oneDNN only the larger products, and the two round differently."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 @pytest.mark.parametrize(
     "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in PACKED]
 )
+@pytest.mark.usefixtures("one_kernel")
 @torch.no_grad()
 def test_packed_samples_have_the_states_of_single_ones(tmp_path, job_for, monkeypatch, family):
     job, final_state, rows = job_for(family), Runner.final_state, []
@@ -127,6 +134,7 @@ def overflow_on(token, folder):
 @pytest.mark.parametrize(
     "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in PACKED]
 )
+@pytest.mark.usefixtures("one_kernel")
 @torch.no_grad()
 def test_a_nan_stays_out_of_the_samples_that_share_its_prefix(tmp_path, job_for, family):
     samples = [[*SAMPLES[0], token, 9, 10] for token in (251, 20, 21)]
