@@ -124,6 +124,20 @@ def _put(out: Array, at: Any, value: Any, size: int) -> None:
 
 
 @subroutine
+def _has_any(piece: Array, marks: Array) -> bool:
+    """Look up eight bytes at a time, with no branch between them. A short piece may have one."""
+    if len(piece) < _SCAN:
+        return True
+    for at in range(0, _SCAN, 8):
+        found = np.uint8(0)
+        for n in range(8):
+            found |= marks[piece[u64(at + n)]]
+        if found:
+            return True
+    return False
+
+
+@subroutine
 def _find_rare(data: Array, counts: Array) -> None:
     """Give a count to every byte that occurs. Few lie outside the run around the commonest."""
     low: Any = np.int64(0)
@@ -141,14 +155,17 @@ def _find_rare(data: Array, counts: Array) -> None:
         low, span = low - 1, span + 1
     while span < 255 and counts[low + span + 1 & 255]:
         span += 1
+    unseen = np.empty(256, np.uint8)
+    for symbol in range(256):
+        unseen[symbol] = not counts[symbol]
     for start in range(0, len(data), _SCAN):
         piece, furthest = data[start : start + _SCAN], np.uint8(0)
         for n in range(len(piece)):
             furthest = max(furthest, np.uint8(piece[n] - low))
-        if furthest > span:
+        if furthest > span and _has_any(piece, unseen):
             for byte in piece:
-                if not counts[byte]:
-                    counts[byte] = 1
+                if unseen[byte]:
+                    counts[byte], unseen[byte] = 1, 0
 
 
 @subroutine
