@@ -17,7 +17,7 @@ from speccache.format.codec import Codec
 from speccache.format.fields import columns_of
 from speccache.writing import device_batch, gpu, pipeline, sample_values, shard_sink, shard_writer
 from tests.codecs.helpers import prompt, read, row_errors, states
-from tests.core.test_pipeline import before, published
+from tests.core.test_pipeline import before, lead_over_a_slow_disk, published
 from tests.core.test_spec import description_of
 from tests.support import caches
 from tests.support.caches import files_of, hidden, make_prompts, make_values, same_bits
@@ -171,20 +171,7 @@ def test_the_fields_on_the_host_count_towards_the_queues_bound(tmp_path, monkeyp
     fields = [*hidden(), Field(name="wide", dtype="int64", shape=(4096,))]
     recipe = speccache.Recipe(fields, {}, target=caches.TARGET, forward_tokens=17)
     simulated_gpu(monkeypatch)
-    monkeypatch.setattr(pipeline, "_LEAST_QUEUE_BYTES", 0)
-    is_full, stored, leads = threading.Event(), [], []
-    before(monkeypatch, pipeline.Pipeline, "_waiting", lambda _: is_full.set())
-    before(
-        monkeypatch,
-        shard_writer.ShardWriter,
-        "_add_record",
-        lambda *a: (is_full.wait(60), stored.append(1)),
-    )
-    with Writer(tmp_path, make_prompts([16] * 20), recipe) as writer:
-        for number, (sample,) in enumerate(writer.batches()):
-            leads.append(number - len(stored))
-            writer.write(sample, make_values(fields, sample))
-    assert max(leads) <= 4
+    assert lead_over_a_slow_disk(monkeypatch, tmp_path, make_prompts([16] * 20), recipe) <= 4
 
 
 def test_a_mask_that_changes_after_write_does_not_coarsen_its_rows(tmp_path, monkeypatch):

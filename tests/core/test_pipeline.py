@@ -40,6 +40,24 @@ def before_publishing(monkeypatch, step):
     before(monkeypatch, local._LinkedFile, "publish", for_shards)
 
 
+def lead_over_a_slow_disk(monkeypatch, folder, prompts, recipe):
+    """The most forwards that the producer gets ahead, if none is stored before it has to wait."""
+    monkeypatch.setattr(pipeline, "_LEAST_QUEUE_BYTES", 0)
+    is_full, stored, leads = threading.Event(), [], []
+    before(monkeypatch, pipeline.Pipeline, "_waiting", lambda _: is_full.set())
+    before(
+        monkeypatch,
+        shard_writer.ShardWriter,
+        "_add_record",
+        lambda *a: (is_full.wait(60), stored.append(1)),
+    )
+    with Writer(folder, prompts, recipe) as writer:
+        for number, (prompt,) in enumerate(writer.batches()):
+            leads.append(number - len(stored))
+            writer.write(prompt, make_values(recipe.fields, prompt))
+    return max(leads)
+
+
 def published(folder):
     return sorted(int(path.stem) for path in folder.glob("shards/*"))
 
@@ -90,21 +108,8 @@ def test_a_producer_may_reuse_its_buffers(tmp_path, monkeypatch):
 def test_a_slow_disk_holds_the_producer_back_four_forwards_ahead(tmp_path, monkeypatch):
     fields, prompts = hidden(width=1024), make_prompts([16] * 20)
     recipe = speccache.Recipe(fields, {}, target=caches.TARGET, forward_tokens=17)
-    monkeypatch.setattr(pipeline, "_LEAST_QUEUE_BYTES", 0)
     monkeypatch.setattr(host_memory, "_LEAST_POOLED_BYTES", 0)
-    is_full, stored, leads = threading.Event(), [], []
-    before(monkeypatch, pipeline.Pipeline, "_waiting", lambda _: is_full.set())
-    before(
-        monkeypatch,
-        shard_writer.ShardWriter,
-        "_add_record",
-        lambda *a: (is_full.wait(60), stored.append(1)),
-    )
-    with Writer(tmp_path, prompts, recipe) as writer:
-        for number, (prompt,) in enumerate(writer.batches()):
-            leads.append(number - len(stored))
-            writer.write(prompt, make_values(fields, prompt))
-    assert max(leads) == 4
+    assert lead_over_a_slow_disk(monkeypatch, tmp_path, prompts, recipe) == 4
     for sample, prompt in zip(Dataset(tmp_path), prompts, strict=True):
         assert same_bits(sample["last_hidden"], make_values(fields, prompt)["last_hidden"])
 
