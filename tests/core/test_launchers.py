@@ -1,6 +1,7 @@
 """The rank that a process takes from torchrun, Slurm and Open MPI."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -128,4 +129,6 @@ def test_sruns_tasks_form_a_process_group(export, script):
         )
         for number in "01"
     ]
-    assert [task.communicate(timeout=120)[0] for task in tasks] == [b"21\n"] * 2
+    outputs = [task.communicate(timeout=120)[0] for task in tasks]
+    # In torch 2.8, gloo prints a line of its own as it connects.
+    assert [re.sub(rb"\[Gloo\] .*\n", b"", output) for output in outputs] == [b"21\n"] * 2
