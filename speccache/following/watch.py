@@ -49,8 +49,12 @@ class CaptureWatch:
         awaited: Callable[[], str],
         sleep: Callable[[float], object] = time.sleep,
         on_alive: Callable[[WindowState], None] = lambda state: None,
+        is_absent: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Poll until `is_done`. Warn once the capture seems gone, and give up at the timeout."""
+        """Poll until `is_done`. Warn once the capture seems gone, and give up at the timeout.
+
+        Where `is_done` lags behind the folder, `is_absent` looks there before a warning.
+        """
         pause, seen, silent, has_warned = FIRST_POLL_SECONDS, None, 0.0, False
         checked, longest = time.monotonic(), min(_CHECK_SECONDS, self._timeout / 4)
         interval = longest / 4
@@ -74,7 +78,7 @@ class CaptureWatch:
                     f"Gave up waiting for {awaited()}. {self._explain(record, silent)} To wait "
                     "longer, raise follow_timeout."
                 )
-            if is_gone and not has_warned and not is_done():
+            if is_gone and not has_warned and not is_done() and is_absent():
                 _log.warning("Waiting for %s. %s", awaited(), self._explain(record, silent))
                 has_warned = True
 

@@ -168,9 +168,14 @@ class Follower:
                 raise self._failure
             return self._wanted in self._ready
 
+        def lacking() -> list[int]:
+            return [n for n in self._shards(self._wanted) if n not in self._found]
+
         def awaited() -> str:
-            lacking = [n for n in self._shards(self._wanted) if n not in self._found]
-            return f"shard {lacking[0]}" if lacking else "the next shards"
+            return f"shard {numbers[0]}" if (numbers := lacking()) else "the next shards"
+
+        def is_absent() -> bool:
+            return not all(self._cache.store.exists(paths.shard(n)) for n in lacking())
 
         warn_at = time.monotonic() + LONG_PAUSE_SECONDS
 
@@ -188,7 +193,7 @@ class Follower:
         self._is_waiting = True
         self._woken.set()
         try:
-            self._cache.watch.wait(is_ready, awaited, self._answered.wait, on_alive)
+            self._cache.watch.wait(is_ready, awaited, self._answered.wait, on_alive, is_absent)
         finally:
             self._is_waiting = False
 

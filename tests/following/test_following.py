@@ -13,6 +13,8 @@ import torch
 
 import speccache
 from speccache import Dataset, IncompleteCacheError, Loader, UsageError
+from speccache.following import watch
+from speccache.loading import follower
 from speccache_peers.trainers.data import DataOptions
 from tests.following import reference
 from tests.following.toy import (
@@ -106,6 +108,23 @@ def test_a_capture_turns_to_the_order_of_a_follower_that_comes(whole, stopped):
     shards = [number for number, size in enumerate(sizes) for _ in range(size)]
     written = dict.fromkeys(shards[int(name[1:])] for name in stopped.computed)
     assert list(written) == [n for n in reference.shard_order(count, 0) if n not in done]
+
+
+def test_a_capture_that_ends_between_two_polls_is_not_to_be_restarted(stopped, monkeypatch, caplog):
+    dataset = Dataset(stopped.folder, follow=True)
+    stopped.write()
+    checks, look, last_run = [], follower.Follower._look, watch.last_run
+    monkeypatch.setattr(watch, "last_run", lambda store: checks.append(1) or last_run(store))
+
+    def look_late(*arguments):
+        wait_for(lambda: len(checks) > 1)
+        look(*arguments)
+
+    monkeypatch.setattr(follower.Follower, "_look", look_late)
+    found = read_epochs(Loader(dataset, 2))
+    finished = Loader(Dataset(stopped.folder), 2, shuffle_shards=dataset.shuffle_shards)
+    assert_same_batches(found, read_epochs(finished))
+    assert "has ended" not in caplog.text
 
 
 def test_a_stopped_capture_is_named_with_its_cause(stopped, caplog):
