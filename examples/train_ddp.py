@@ -9,6 +9,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import speccache
+from speccache.plugin import wait_for_gloo_at_exit
 
 EPOCHS = 3
 
@@ -19,6 +20,7 @@ def main(cache: str) -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    wait_for_gloo_at_exit()
     dataset = speccache.Dataset(cache, fields=["aux_hidden", "last_hidden"])
     # It finds its rank, and gives every rank as many steps, so no all-reduce waits for ever.
     loader = speccache.Loader(dataset, max_tokens=512, max_length=512, device=device)

@@ -15,6 +15,7 @@ from speccache.format.description import CONVERSATION, Reject
 from speccache.format.target import HeadInfo, Norm, TargetInfo, TokenizerInfo
 from speccache.grouping import within_budget
 from speccache.lazy import lazy_names
+from speccache.process_group import wait_for_gloo_at_exit
 from speccache.text import open_text, read_text
 from speccache.threads import available_cores
 from speccache.writing.prompts import Completion, PromptSource, SourceReport, Turn, TurnError
@@ -88,5 +89,6 @@ __all__ = [
     "parse_option_value",
     "read_text",
     "require_extra",
+    "wait_for_gloo_at_exit",
     "within_budget",
 ]

@@ -14,7 +14,7 @@ from tests.support.caches import REPOSITORY
 
 #: Lowest first. A part imports only parts of earlier lines.
 LAYERS = """
-    errors grouping lazy reporting tensor_writer
+    errors grouping lazy process_group reporting tensor_writer
     entry_points extras format home text threads
     codecs fingerprints storage
     reading

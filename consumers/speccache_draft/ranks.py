@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from speccache import UsageError
-from speccache.plugin import Rank
+from speccache.plugin import Rank, wait_for_gloo_at_exit
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -31,6 +31,7 @@ def choose_device(name: str | None) -> torch.device:
 @contextlib.contextmanager
 def process_group(rank: Rank, device: torch.device) -> Iterator[None]:
     if rank.world_size == 1 or dist.is_initialized():
+        wait_for_gloo_at_exit()
         yield
         return
     if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
@@ -40,6 +41,7 @@ def process_group(rank: Rank, device: torch.device) -> Iterator[None]:
         )
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, rank=rank.number, world_size=rank.world_size)
+    wait_for_gloo_at_exit()
     yield
     # Not after an error: NCCL would wait for the ranks that are still in a collective.
     dist.destroy_process_group()

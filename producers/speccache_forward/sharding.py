@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed.configuration_utils import DistributedConfig
 
 from speccache import CaptureError, CaptureSettings, UsageError
-from speccache.plugin import Rank
+from speccache.plugin import Rank, wait_for_gloo_at_exit
 from speccache_forward import internals, weight_check
 from speccache_forward.introspection import find_experts, find_layers
 from speccache_forward.loading import load_model
@@ -95,6 +95,7 @@ class ShardedRunner(Runner):
                     timeout=timeout,
                 )
                 cleanup.callback(self._destroy, None)
+            wait_for_gloo_at_exit()
             # On the host: it waits for no kernel, and notices a dead peer at once.
             self._host_group = dist.new_group(backend="gloo", timeout=timeout)
             cleanup.callback(self._destroy, self._host_group)

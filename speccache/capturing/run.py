@@ -19,6 +19,7 @@ from speccache.format import paths
 from speccache.format.description import Reject
 from speccache.format.documents import Manifest
 from speccache.format.fields import HIDDEN_FIELDS
+from speccache.process_group import wait_for_gloo_at_exit
 from speccache.reading import folder
 from speccache.reporting import Reporter
 from speccache.storage import open_store
@@ -42,6 +43,7 @@ class Capture:
         make_source: Callable[..., PromptSource] | None = None,
         rewrite: Rewrite | None = None,
     ) -> None:
+        wait_for_gloo_at_exit()
         self._reporter = reporter or Reporter()
         self._rewrite = rewrite
         #: Where this rank's time went, once it has computed something.

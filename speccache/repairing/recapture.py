@@ -16,6 +16,7 @@ from speccache.format.description import Reject
 from speccache.format.documents import HeadDocument, Plan, PlanSummary, seal, summarize_plan
 from speccache.format.identity import TOKENS
 from speccache.format.target import TokenizerInfo
+from speccache.process_group import wait_for_gloo_at_exit
 from speccache.reading import folder
 from speccache.reading.folder import as_damage
 from speccache.reading.shard import ShardReader
@@ -218,6 +219,7 @@ def keep_process_group(settings: CaptureSettings, stack: contextlib.ExitStack) -
         dist.init_process_group(
             backend, rank=rank.number, world_size=rank.world_size, timeout=timeout
         )
+        wait_for_gloo_at_exit()
         # After one rank's failure NCCL would wait for the others, and the error never be shown.
         stack.push(lambda failure, *_: None if failure and on_gpu else dist.destroy_process_group())
 

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-import sys
 from dataclasses import dataclass, field
 from typing import Self
 
 from speccache.errors import UsageError
+from speccache.process_group import initialized_distributed
 
 # Each launcher's variables for the rank, the world size and the local rank.
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
@@ -27,10 +27,9 @@ class Rank:
     @classmethod
     def find(cls) -> Self:
         """Take the rank from RANK, or else from the process group, Open MPI or srun."""
-        distributed = sys.modules.get("torch.distributed")
         if os.environ.get("RANK"):
             rank = cls._from_variables(*_TORCHRUN)
-        elif distributed and distributed.is_available() and distributed.is_initialized():
+        elif distributed := initialized_distributed():
             rank = cls(distributed.get_rank(), distributed.get_world_size(), _local("LOCAL_RANK"))
         else:
             task = cls._from_task_launcher()

@@ -12,6 +12,7 @@ import torch
 from speccache import UsageError
 from speccache.plugin import Rank
 from speccache_draft.ranks import choose_device, process_group
+from tests.support.commands import LATE_GLOO_THREAD
 
 SBATCH = "SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=16"
 SRUN = "SLURM_PROCID=11 SLURM_LOCALID=3 SLURM_NTASKS=32 SLURM_STEP_NUM_TASKS=16"
@@ -123,12 +124,13 @@ def test_sruns_tasks_form_a_process_group(export, script):
         export(f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free.getsockname()[1]} SLURM_STEP_NUM_TASKS=2")
     tasks = [
         subprocess.Popen(
-            [sys.executable, "-c", script],
+            [sys.executable, "-c", script + LATE_GLOO_THREAD],
             env=os.environ | {"SLURM_PROCID": number},
             stdout=subprocess.PIPE,
         )
         for number in "01"
     ]
     outputs = [task.communicate(timeout=120)[0] for task in tasks]
+    assert [task.returncode for task in tasks] == [0, 0]
     # In torch 2.8, gloo prints a line of its own as it connects.
     assert [re.sub(rb"\[Gloo\] .*\n", b"", output) for output in outputs] == [b"21\n"] * 2

@@ -9,7 +9,15 @@ import pytest
 
 import speccache
 from tests.support.caches import files_of
-from tests.support.commands import finish, python, run, run_json, torchrun, torchrun_arguments
+from tests.support.commands import (
+    LATE_GLOO_THREAD,
+    finish,
+    python,
+    run,
+    run_json,
+    torchrun,
+    torchrun_arguments,
+)
 from tests.support.models import conversations, save_model, save_rows
 
 GLOO_RANK = """
@@ -24,6 +32,11 @@ try:
     assert set(digests) == {manifest.digest}
 finally:
     dist.destroy_process_group()
+"""
+SHARDED_RANK = """
+import sys, speccache
+model, data, out = sys.argv[1:]
+speccache.capture(model=model, data=data, out=out, shard_tokens=150, device="cpu", fsdp=2)
 """
 # A test run that was started in the background passes on its deafness to Ctrl-C.
 INTERRUPTIBLE = """
@@ -63,7 +76,8 @@ def alone(tmp_path_factory, model, data):
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_gloo_ranks_give_one_processs_bytes(tmp_path, model, data, alone, world_size):
-    arguments = ["-c", GLOO_RANK, model, data, tmp_path / "cache", tmp_path / "meet", world_size]
+    script = GLOO_RANK + LATE_GLOO_THREAD
+    arguments = ["-c", script, model, data, tmp_path / "cache", tmp_path / "meet", world_size]
     with ExitStack() as stack:
         for process in [
             stack.enter_context(python(*arguments, rank)) for rank in range(world_size)
@@ -101,6 +115,13 @@ def test_a_stopped_capture_resumes_to_the_same_bytes(tmp_path, model, stop, rank
     assert published == {path: path.stat().st_mtime_ns for path in published}
     run(*flags(model, data, tmp_path / "unbroken", shard_tokens=300))
     assert files_of(tmp_path / "cache") == files_of(tmp_path / "unbroken")
+
+
+def test_sharded_ranks_exit_cleanly_though_gloo_is_late(tmp_path, model, data):
+    script = tmp_path / "capture.py"
+    script.write_text(SHARDED_RANK + LATE_GLOO_THREAD)
+    torchrun(2, script, model, data, tmp_path / "cache")
+    assert shards_by_rank(tmp_path / "cache").keys() == {0, 1}
 
 
 def test_two_torchrun_agents_shard_one_model(tmp_path, data):

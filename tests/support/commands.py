@@ -13,6 +13,18 @@ from typer.testing import CliRunner
 from speccache.cli import make_app
 from tests.support.caches import REPOSITORY
 
+# Ends a script while a gloo thread waits for the GIL to free a collective's tensors, as happens by
+# chance on a busy machine. Unless the thread gets its turn first, the process aborts.
+LATE_GLOO_THREAD = """
+import sys, time, torch
+surviving = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)
+sys.setswitchinterval(1)
+surviving.allgather([[torch.empty(2**22)]], [torch.ones(2**22)])
+end = time.monotonic() + 0.3
+while time.monotonic() < end:
+    pass
+"""
+
 
 def run(*arguments, code=0):
     words = [str(argument) for argument in arguments]
